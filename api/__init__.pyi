@@ -1,0 +1,12 @@
+from . import agents as agents
+from . import envs as envs
+from . import networks as networks
+from . import training as training
+from . import utils as utils
+from .envs import make_env as make_env
+from .export import to_onnx as to_onnx
+from .training import evaluate as evaluate
+from .training import load as load
+from .training import resume as resume
+from .training import train as train
+from .utils import MatineeError as MatineeError

@@ -1,0 +1,29 @@
+"""How an environment is made, and what a user declares about its spaces."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..utils.settings import Count, Settings, Whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings):
+    env_args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the environment's constructor."""
+    max_episode_steps: Count | None = None
+    """Truncate episodes after this many steps, in place of the environment's own limit."""
+    workers: Whole | None = None
+    """Subprocesses that step host environments; 0 steps them in this process."""
+    images: dict[str, Literal["channels_first", "channels_last", "no"]] = field(
+        default_factory=dict
+    )
+    """Whether the observation leaf at each path is an image, where the guess would be wrong."""
+    entities: tuple[str, ...] = ()
+    """Paths of observation leaves that are zero-padded lists of shape (count, features)."""
+    privileged: tuple[str, ...] | None = None
+    """Paths of observation leaves that only the critic sees; by default the environment's own."""
+    arguments: dict[str, str] | None = None
+    """Which choice each action leaf belongs to, as in {"throttle": "kind=0", "xy[1]": "kind=1,2"};
+    by default the environment's own declaration."""
+    action_bounds: tuple[float, float] | None = None
+    """Lower and upper bounds for the continuous actions that lack them."""

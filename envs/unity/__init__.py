@@ -1,0 +1,1 @@
+"""Unity ML-Agents games and recordings."""

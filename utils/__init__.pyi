@@ -1,0 +1,13 @@
+from .actions import Action as Action
+from .actions import ActionLayout as ActionLayout
+from .block import Block as Block
+from .errors import MatineeError as MatineeError
+from .specs import Argument as Argument
+from .specs import Category as Category
+from .specs import Entities as Entities
+from .specs import EnvSpec as EnvSpec
+from .specs import Image as Image
+from .specs import Real as Real
+from .statistics import RunningStatistics as RunningStatistics
+from .statistics import observation_metrics as observation_metrics
+from .trees import batch_concat as batch_concat

@@ -1,0 +1,29 @@
+"""The one format in which experience travels from a collector to an agent."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .specs import Tree
+
+if TYPE_CHECKING:
+    from .actions import Action
+
+
+class Block(NamedTuple):
+    """Transitions with the leading axes [time, lane].
+
+    Unless a row is `cut`, the lane's next row (in this block or the next) starts from its
+    `next_observation`. An invalid row is always cut, and holds finite numbers.
+    """
+
+    observation: Tree
+    mask: Any  # bool [T, L, spec.mask_size], true where an option is allowed
+    memory: Any  # float32 [T, L, size], as it was before the step
+    action: "Action"
+    extras: Tree  # what the agent's `act` returned beside the action
+    reward: Any  # float32 [T, L]
+    next_observation: Tree  # the true successor, even where the episode ended
+    next_mask: Any
+    discount: Any  # float32 [T, L]; 0 only at a real termination
+    cut: Any  # bool [T, L]; a return stops here and bootstraps from `next_observation`
+    first: Any  # bool [T, L]; an episode starts here, so `memory` is zero
+    valid: Any  # bool [T, L]; false for padding, which no loss or statistic may count
