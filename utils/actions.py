@@ -40,6 +40,12 @@ class ActionLayout:
             [both for leaf in reals for both in np.isfinite(_bounds(leaf)).all(0)], bool
         )
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActionLayout) and other.spec == self.spec
+
+    def __hash__(self) -> int:
+        return hash(self.spec)
+
     def to_environment(self, action: Action) -> Tree:
         """The action tree within its bounds, as float32 and int32 arrays with the same batch."""
         chex.assert_axis_dimension(action.continuous, -1, self.dimensions)

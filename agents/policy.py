@@ -1,0 +1,108 @@
+"""The policy: one function from a raw observation to an action that the environment takes."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..networks.distributions import Hybrid, draw_noise
+from ..utils.errors import MatineeError
+from ..utils.specs import MASK, Tree, leaves
+from ..utils.values import conform, conform_mask, in_declared_types, pick_lane
+from .model import Model
+
+
+class Policy:
+    """A trained actor with its statistics. Calling it changes nothing in it."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.spec = model.spec
+        self.layout = model.layout
+        self.memory_size = model.network.memory_size
+        self._visible, self._mask_size = self.spec.visible, self.spec.mask_size
+        self._branch_starts = np.cumsum((0, *self.layout.branches))[:-1]
+
+    def distribution(
+        self, observation: Tree, mask: jax.Array, memory: jax.Array
+    ) -> tuple[Hybrid, jax.Array]:
+        """The pure, batched core.
+
+        Takes a tree like `spec.visible` in the stored types, a bool mask [B, spec.mask_size] and
+        the memory [B, memory_size]. Returns the action distribution and the next memory.
+        """
+        (features,) = self.model.features(observation, memory, sides=("actor",))
+        return self.model.distribution(features, mask), features.memory
+
+    def act(
+        self, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array | None = None
+    ) -> tuple[Tree, jax.Array]:
+        """As `distribution`, but returns the action tree: sampled with `noise`, or the likeliest."""
+        distribution, memory = self.distribution(observation, mask, memory)
+        action = distribution.mode() if noise is None else distribution.sample(noise)
+        return self.layout.to_environment(action), memory
+
+    def __call__(self, observation: Any, mask: Any = None, key: jax.Array | None = None) -> Any:
+        """The action for one observation, in the environment's own form.
+
+        It is deterministic unless given a key. `mask` is true where an option is allowed; by
+        default it is the observation's "action_mask" entry.
+        """
+        if self.memory_size:
+            raise MatineeError(
+                "This policy has memory. Call `action, memory = policy.step(observation, memory)`, "
+                "with memory=None at the start of each episode."
+            )
+        return self.step(observation, None, mask, key)[0]
+
+    def step(
+        self,
+        observation: Any,
+        memory: Any = None,
+        mask: Any = None,
+        key: jax.Array | None = None,
+    ) -> tuple[Any, Any]:
+        """The action and the next memory. Start each episode with `memory=None`."""
+        mask = self._mask(observation, mask) if self.spec.masked else self._no_mask(mask)
+        if self.memory_size:
+            memory = np.zeros(self.memory_size, np.float32) if memory is None else memory
+            if np.shape(memory) != (self.memory_size,):
+                raise MatineeError(f"The memory must be what `step` returned, not {memory!r}.")
+        observation = conform(self._visible, observation)
+        for path, x in leaves(observation).items():
+            if x.dtype.kind == "f" and not math.isfinite(x.sum(dtype=float)):
+                raise MatineeError(f"The observation {path} is not finite.".replace("  ", " "))
+        action, memory = self._one_step(observation, mask, memory, key)
+        return pick_lane(self.spec.action, in_declared_types(self.spec.action, action), 0), memory
+
+    def _mask(self, observation: Any, mask: Any) -> np.ndarray:
+        if mask is None and isinstance(observation, Mapping):
+            mask = observation.get(MASK)
+        if mask is None:
+            raise MatineeError(
+                "This policy was trained with action masks, and has not learned to avoid forbidden "
+                f"options. Pass mask=, with {self._mask_size} entries that are true where allowed."
+            )
+        mask = conform_mask(mask, self._mask_size)
+        if not np.logical_or.reduceat(mask, self._branch_starts).all():
+            raise MatineeError("The mask forbids every option of a branch, so no action is legal.")
+        return mask
+
+    def _no_mask(self, mask: Any) -> None:
+        if mask is not None:
+            raise MatineeError("This policy's environment has no action masks; leave out mask=.")
+
+    @functools.cached_property
+    def _one_step(self) -> Any:
+        def one_step(observation: Tree, mask: Any, memory: Any, key: Any) -> tuple[Tree, Any]:
+            # What has width 0 is passed as None, because each array costs microseconds.
+            mask = np.zeros(0, bool) if mask is None else mask
+            state = memory if self.memory_size else np.zeros(0, np.float32)
+            noise = None if key is None else draw_noise(self.layout, key, (1,))
+            action, state = self.act(*jax.tree.map(lambda x: x[None], (observation, mask, state)), noise)
+            return action, state[0] if self.memory_size else None
+
+        return jax.jit(one_step)

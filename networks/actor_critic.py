@@ -1,0 +1,177 @@
+"""The whole network of an agent, built from the environment's spec.
+
+Each side is an encoder, an optional memory cell, an MLP and a head. Parameter groups are named
+for their side: "actor...", "critic...", or "shared..." for an encoder that serves both.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ..utils.actions import ActionLayout
+from ..utils.specs import EnvSpec, Tree, leaves, without
+from ..utils.trees import merge_axes
+from .distributions import Hybrid, spread
+from .heads import HybridHead, ValueHead
+from .memory import Memory
+from .mlp import MLP
+from .observation import ObservationEncoder
+
+Side = Literal["actor", "critic"]
+SIDES: tuple[Side, ...] = ("actor", "critic")
+
+
+class Features(NamedTuple):
+    """What one side has made of the observations so far. Leading axes are the batch's."""
+
+    encoded: jax.Array  # [..., F]
+    goal: jax.Array | None  # [..., G], where goals generate the last hidden layer
+    memory: jax.Array  # [..., memory_size], after the step
+
+
+class ActorCritic(nn.Module):
+    spec: EnvSpec
+    hidden: tuple[int, ...] = (64, 64)
+    critic_hidden: tuple[int, ...] = (64, 64)
+    activation: Any = "tanh"
+    layer_norm: tuple[Side, ...] = ()
+    residual: bool = False
+    encoder: Any = None
+    encoder_width: int = 256
+    share_encoder: bool = False
+    memory: str | None = None
+    memory_size: int = 0  # of one side's cell
+    hyper_goals: bool = False
+    precision: str = "float32"
+    q_critics: int = 0  # 0 for one critic of states, or the number of critics of actions
+    squash: bool = False
+    initial_std: float = 1.0
+    action_scale: float = 1.0
+
+    @property
+    def layout(self) -> ActionLayout:
+        return ActionLayout(self.spec)
+
+    def setup(self) -> None:
+        spec, paths = self.spec, set(leaves(self.spec.observation))
+        for_actor, for_critic = _split_encoder(self.encoder, spec.privileged)
+
+        def encoder(kept: Any, choice: Any = None) -> nn.Module:
+            part = without(spec.observation, paths - set(kept))
+            return ObservationEncoder(part, choice, self.encoder_width, dtype=self.precision)
+
+        def body(side: Side, sizes: tuple[int, ...]) -> nn.Module:
+            return MLP(sizes, self.activation, side in self.layer_norm, self.residual)
+
+        for owner in ("shared",) if self.share_encoder else SIDES:
+            setattr(self, f"{owner}_encoder", encoder(leaves(spec.visible), for_actor))
+        if spec.privileged:
+            self.critic_privileged = encoder(spec.privileged, for_critic)
+        for side in SIDES:
+            if self.memory:
+                setattr(self, f"{side}_memory", Memory(self.memory, self.memory_size))
+            if self._goals:
+                setattr(self, f"{side}_goal", encoder(self._goals))
+        self.actor_body = body("actor", self.hidden)
+        self.actor_head = HybridHead(self.layout, self.squash, self.initial_std, self.action_scale)
+        critics = range(max(self.q_critics, 1))
+        self.critic_body = [body("critic", self.critic_hidden) for _ in critics]
+        self.critic_head = [ValueHead() for _ in critics]
+
+    def features(
+        self,
+        observation: Tree,
+        memory: jax.Array,
+        load: jax.Array | None = None,
+        sides: tuple[Side, ...] = SIDES,
+        train: bool = False,
+    ) -> tuple[Features, ...]:
+        """Encode a batch for each of `sides`. `memory` [..., size] is the actor's, then the critic's.
+
+        With `load` [T, L] the batch is a sequence, and takes its state from `memory` only at the
+        first step and where `load` is set. Without, every row is one step from its own `memory`.
+        """
+        batch, paths = memory.shape[:-1], set(leaves(observation))
+        rows = merge_axes(observation, len(batch))
+
+        def encode(module: nn.Module, kept: Any) -> jax.Array:
+            encoded = module(without(rows, paths - set(kept)), train)
+            return encoded.reshape(*batch, encoded.shape[-1])
+
+        visible = leaves(self.spec.visible)
+        shared = encode(self.shared_encoder, visible) if self.share_encoder else None
+        results = []
+        for side in sides:
+            encoded = encode(getattr(self, f"{side}_encoder"), visible) if shared is None else shared
+            if side == "actor" and shared is not None and self.q_critics:
+                # An actor that maximises Q through the encoder would bend it to fool the critics.
+                encoded = jax.lax.stop_gradient(encoded)
+            start = SIDES.index(side) * self.memory_size
+            state = memory[..., start : start + self.memory_size]
+            if self.memory:
+                recalled, state = self._recall(side, encoded, state, load)
+                encoded = jnp.concatenate([encoded, recalled], axis=-1)
+            if side == "critic" and self.spec.privileged:
+                hidden_from_actor = encode(self.critic_privileged, self.spec.privileged)
+                encoded = jnp.concatenate([encoded, hidden_from_actor], axis=-1)
+            goal = encode(getattr(self, f"{side}_goal"), self._goals) if self._goals else None
+            results.append(Features(encoded, goal, state))
+        return tuple(results)
+
+    def distribution(self, features: Features, mask: jax.Array) -> Hybrid:
+        return self.actor_head(_through(self.actor_body, features.encoded, features.goal), mask)
+
+    def value(self, features: Features) -> jax.Array:
+        """[...]"""
+        return self.critic_head[0](_through(self.critic_body[0], features.encoded, features.goal))
+
+    def q(self, features: Features, continuous: jax.Array, options: jax.Array) -> jax.Array:
+        """[critics, ...], for one-hot `options` or in expectation over their probabilities.
+
+        Branches that have arguments must be one-hot, since they decide what the critics see.
+        """
+        used_dimensions, used_branches = self.layout.usage(options)
+        seen = (continuous * used_dimensions).astype(features.encoded.dtype)
+        inputs = jnp.concatenate([features.encoded, seen], axis=-1)
+        options = options * spread(used_branches, self.layout.branches)
+        critics = zip(self.critic_body, self.critic_head, strict=True)
+        return jnp.stack([head(_through(b, inputs, features.goal), options) for b, head in critics])
+
+    def __call__(self, observation: Tree, mask: jax.Array, memory: jax.Array) -> jax.Array:
+        """Run every part once, which is what `init` needs."""
+        actor, critic = self.features(observation, memory)
+        distribution = self.distribution(actor, mask)
+        if self.q_critics:
+            return self.q(critic, distribution.mean, distribution.probabilities)
+        return self.value(critic)
+
+    @property
+    def _goals(self) -> set[str]:
+        return set(self.spec.goals) - set(self.spec.privileged) if self.hyper_goals else set()
+
+    def _recall(
+        self, side: Side, encoded: jax.Array, state: jax.Array, load: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        cell, state = getattr(self, f"{side}_memory"), state.astype(encoded.dtype)
+        if load is not None:
+            recalled, state = cell(encoded, state, load)
+        else:
+            results = cell.step(*merge_axes((encoded, state), state.ndim - 1))
+            recalled, state = (x.reshape(*encoded.shape[:-1], x.shape[-1]) for x in results)
+        return recalled, state.astype(jnp.float32)
+
+
+def _through(body: nn.Module, inputs: jax.Array, goal: jax.Array | None) -> jax.Array:
+    outputs = body(*merge_axes((inputs, goal), inputs.ndim - 1))
+    return outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def _split_encoder(encoder: Any, privileged: tuple[str, ...]) -> tuple[Any, Any]:
+    """The `encoder` setting for the visible leaves, and for the privileged ones."""
+    if not isinstance(encoder, Mapping) or "builtin" in encoder:
+        return encoder, None
+    hidden = {path: choice for path, choice in encoder.items() if path in privileged}
+    return {path: choice for path, choice in encoder.items() if path not in hidden}, hidden

@@ -1,0 +1,49 @@
+"""The last layers of actors and critics. They compute in float32 whatever the rest does."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ..utils.actions import ActionLayout
+from .distributions import Hybrid
+from .mlp import orthogonal
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class HybridHead(nn.Module):
+    """Features [..., F] and a mask [..., mask_size] to a distribution over any action tree."""
+
+    layout: ActionLayout
+    squash: bool = False  # SAC's form: tanh, and a deviation that depends on the state
+    initial_std: float = 1.0
+    action_scale: float = 1.0  # multiplies the mean and the deviation
+
+    @nn.compact
+    def __call__(self, features: jax.Array, mask: jax.Array) -> Hybrid:
+        dimensions, options = self.layout.dimensions, sum(self.layout.branches)
+        width = dimensions * (1 + self.squash) + options
+        # Small weights start every state at the same, widest policy.
+        outputs = nn.Dense(width, kernel_init=orthogonal(0.01))(features.astype(jnp.float32))
+        mean, logits = outputs[..., :dimensions], outputs[..., width - options :]
+        log_std = outputs[..., dimensions : width - options]
+        if dimensions and not self.squash:
+            log_std = self.param("log_std", nn.initializers.zeros, (dimensions,))
+        log_std = jnp.clip(log_std + jnp.log(self.initial_std), *_LOG_STD_RANGE)
+        if self.action_scale != 1:
+            mean, log_std = mean * self.action_scale, log_std + jnp.log(self.action_scale)
+        return Hybrid.masked(mean, log_std, logits, mask, self.layout, self.squash)
+
+
+class ValueHead(nn.Module):
+    """Features [..., F] to a value [...]: a base, plus one term for each discrete option taken.
+
+    `options` [..., options] is a one-hot code for the value of an action, or probabilities for
+    the expectation. The cost grows with the sum of the branch sizes, not their product.
+    """
+
+    @nn.compact
+    def __call__(self, features: jax.Array, options: jax.Array | None = None) -> jax.Array:
+        width = 1 if options is None else 1 + options.shape[-1]
+        terms = nn.Dense(width, kernel_init=orthogonal(1.0))(features.astype(jnp.float32))
+        return terms[..., 0] if width == 1 else terms[..., 0] + (options * terms[..., 1:]).sum(-1)
