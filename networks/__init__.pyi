@@ -1,0 +1,13 @@
+from .catalogue import describe_encoder as describe_encoder
+from .entities import EntityEncoder as EntityEncoder
+from .images import FullyConnectedEncoder as FullyConnectedEncoder
+from .images import ImpalaEncoder as ImpalaEncoder
+from .images import Match3Encoder as Match3Encoder
+from .images import NatureEncoder as NatureEncoder
+from .images import ResNetEncoder as ResNetEncoder
+from .images import SimpleEncoder as SimpleEncoder
+from .images import SmallEncoder as SmallEncoder
+from .memory import Memory as Memory
+from .mlp import MLP as MLP
+from .mlp import orthogonal as orthogonal
+from .observation import ObservationEncoder as ObservationEncoder

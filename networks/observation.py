@@ -1,0 +1,180 @@
+"""The encoder of a whole observation, built from its spec."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..utils.errors import MatineeError
+from ..utils.specs import Category, Entities, Image, Leaf, Tree, find, flat, leaves, map_leaves
+from ..utils.trees import batch_concat
+from .catalogue import modules_by_prefix
+from .entities import EntityEncoder, real_rows
+from .images import ImageEncoder, default_image_encoder
+
+# What a module's `__call__` may name its mode, and the value that means training.
+_TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    """A field that Flax can hash, and in which it neither freezes dicts nor adopts modules."""
+
+    value: Any
+
+    def __hash__(self) -> int:
+        return hash(tuple(leaves(self.value)))
+
+
+class _Job(NamedTuple):
+    module: nn.Module
+    prefix: str
+    paths: tuple[str, ...]  # the leaves that it encodes
+
+
+class ObservationEncoder(nn.Module):
+    """A batch of observations to features [B, F].
+
+    By default, images go through a convolution stack chosen from their size, categories become
+    one-hot, real values are flattened, and entity sets come last, through attention with all
+    of those as context. `encoder` replaces any of that; docs/encoders.md lists its forms. `width`
+    is the output of an image encoder that is given by name or chosen by default.
+    """
+
+    spec: Tree
+    encoder: Any = None
+    width: int = 256
+    dtype: Any = jnp.float32  # of images, one-hot codes and entities
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.spec, _Sealed):
+            object.__setattr__(self, "spec", _Sealed(self.spec))
+        if not isinstance(self.encoder, _Sealed):
+            object.__setattr__(self, "encoder", _Sealed(self.encoder))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, observation: Tree, train: bool = False) -> jax.Array:
+        """Real leaves come normalised, the others as stored. Keys beyond the spec are ignored."""
+        spec = self.spec.value
+        specs, raw = leaves(spec), leaves(map_leaves(lambda _path, _leaf, x: x, spec, observation))
+        prepared = map_leaves(lambda _, leaf, x: _prepare(leaf, x, self.dtype), spec, observation)
+        values = leaves(prepared)
+        jobs = _jobs(spec, modules_by_prefix(self.encoder.value, self.width), self.width)
+        taken = {path for job in jobs for path in job.paths}
+        features = {
+            path: _one_hot(leaf, values[path], self.dtype)
+            if isinstance(leaf, Category)
+            else values[path]
+            for path, leaf in specs.items()
+            if path not in taken
+        }
+        attention = []
+        for module, prefix, paths in jobs:
+            # A deep copy has weights of its own, however often the module has been passed in.
+            module = module.copy(parent=self, name=_name(paths[0]))
+            if isinstance(module, EntityEncoder):
+                attention.append((module, paths))
+            else:
+                batch = values[paths[0]].shape[0]
+                features[paths[0]] = _encode(module, _subtree(prepared, prefix), batch, train)
+        parts = [features[path] for path in specs if path in features]
+        context = batch_concat(parts) if any(math.prod(x.shape[1:]) for x in parts) else None
+        for module, paths in attention:
+            present = [real_rows(raw[path], specs[path].padding) for path in paths]
+            lists = [values[path] for path in paths]
+            parts.append(module(lists, context, jnp.concatenate(present, axis=1)))
+        return batch_concat(parts)
+
+
+def _jobs(spec: Tree, modules: Mapping[str, nn.Module], width: int) -> list[_Job]:
+    """Which module encodes which leaves: first the given ones, then the defaults."""
+    specs, jobs = leaves(spec), []
+    free = dict(specs)
+    for prefix, module in modules.items():
+        paths = find(spec, [prefix], "observation")
+        if isinstance(module, ImageEncoder | EntityEncoder):
+            kind = Image if isinstance(module, ImageEncoder) else Entities
+            paths = tuple(path for path in paths if isinstance(specs[path], kind))
+            if not paths:
+                raise MatineeError(
+                    f"{type(module).__name__} encodes {kind.__name__} leaves, but "
+                    f"{repr(prefix) if prefix else 'the observation'} has none. The observation "
+                    f"is {spec}. Declare the leaf as {kind.__name__}, or choose another encoder."
+                )
+        for path in paths:
+            if free.pop(path, None) is None:
+                raise MatineeError(f"Two encoders are given for the leaf {path!r}. Keep one.")
+        if isinstance(module, ImageEncoder):
+            jobs += [_Job(module, path, (path,)) for path in paths]
+        else:
+            jobs.append(_Job(module, prefix, paths))
+    for path, leaf in free.items():
+        if isinstance(leaf, Image):
+            side = min(leaf.shape[-2:] if leaf.channels_first else leaf.shape[:2])
+            jobs.append(_Job(default_image_encoder(side, width), path, (path,)))
+    if lists := tuple(path for path, leaf in free.items() if isinstance(leaf, Entities)):
+        jobs.append(_Job(EntityEncoder(parent=None), "", lists))
+    return jobs
+
+
+def _name(path: str) -> str:
+    return "encoder" + "".join(f".{part}" for part in path.split("/") if part)
+
+
+def _subtree(nest: Tree, prefix: str) -> Tree:
+    """The part of a tree at a path. A key may have a slash of its own."""
+    if not prefix:
+        return nest
+    children = nest.items() if isinstance(nest, dict) else enumerate(nest)
+    for key, child in children:
+        if f"{prefix}/".startswith(f"{key}/"):
+            return _subtree(child, prefix[len(str(key)) + 1 :])
+    return {key: child for key, child in nest.items() if str(key).startswith(f"{prefix}/")}
+
+
+def _prepare(leaf: Leaf, value: jax.Array, dtype: Any) -> jax.Array:
+    """A leaf as modules get it: images scaled and [B, H, W, C], entities in `dtype`."""
+    value = jnp.asarray(value)
+    if value.ndim == 0 or value.shape[1:] != leaf.shape:
+        raise MatineeError(f"Expected a batch of {leaf}, but got the shape {value.shape}.")
+    if isinstance(leaf, Image):
+        if len(leaf.shape) == 2:
+            value = value[..., None]
+        elif leaf.channels_first:
+            value = value.transpose(0, 2, 3, 1)
+        return (value.astype(jnp.float32) / leaf.scale).astype(dtype)
+    return value.astype(dtype) if isinstance(leaf, Entities) else value
+
+
+def _one_hot(leaf: Category, value: jax.Array, dtype: Any) -> jax.Array:
+    """[B, all options], with one comparison per run of branches of equal size."""
+    sizes, starts = flat(leaf, "sizes"), flat(leaf, "start")
+    if not len(sizes):
+        return value.astype(dtype)
+    value = value.reshape(-1, len(sizes), 1)
+    codes = []
+    for run in np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(sizes)) + 1):
+        options = (starts[run, None] + np.arange(sizes[run[0]])).astype(np.int32)
+        codes.append((value[:, run[0] : run[-1] + 1] == options).astype(dtype))
+    return batch_concat(codes)
+
+
+def _encode(module: nn.Module, inputs: Tree, batch: int, train: bool) -> jax.Array:
+    parameters = inspect.signature(module.__call__).parameters
+    mode = {name: train == value for name, value in _TRAINING.items() if name in parameters}
+    output = module(inputs, **mode)
+    is_float = isinstance(output, jax.Array) and jnp.issubdtype(output.dtype, jnp.floating)
+    if not is_float or output.shape[:1] != (batch,):
+        found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", output)
+        raise MatineeError(
+            f"The encoder {type(module).__name__} must return one float array of the shape "
+            f"[batch, ...], but for a batch of {batch} it returned {found}."
+        )
+    return output
