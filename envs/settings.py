@@ -13,13 +13,14 @@ class EnvSettings(Settings):
     max_episode_steps: Count | None = None
     """Truncate episodes after this many steps, in place of the environment's own limit."""
     workers: Whole | None = None
-    """Subprocesses that step host environments; 0 steps them in this process."""
+    """Subprocesses that step host environments; by default they step in this process."""
     images: dict[str, Literal["channels_first", "channels_last", "no"]] = field(
         default_factory=dict
     )
     """Whether the observation leaf at each path is an image, where the guess would be wrong."""
-    entities: tuple[str, ...] = ()
-    """Paths of observation leaves that are zero-padded lists of shape (count, features)."""
+    entities: tuple[str, ...] | None = None
+    """Paths of observation leaves that are zero-padded lists of shape (count, features);
+    by default the environment's own."""
     privileged: tuple[str, ...] | None = None
     """Paths of observation leaves that only the critic sees; by default the environment's own."""
     arguments: dict[str, str] | None = None

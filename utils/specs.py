@@ -22,6 +22,8 @@ Shape: TypeAlias = tuple[int, ...]
 MASK = "action_mask"
 # Gymnasium's `OneOf` is a dict with these two keys: a `Category`, and a tuple of spec trees.
 CHOICE, OPTIONS = "$choice", "$options"
+# Simulators often write "no bound" as the largest float32.
+UNBOUNDED = 1e30
 
 
 def _freeze(leaf: object, **fields: Any) -> None:

@@ -1,0 +1,197 @@
+"""From a name, a function or an instance to lanes."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from ..utils.errors import MatineeError
+from ..utils.settings import Count, check
+from . import registry
+from .host import Borrowed
+from .lanes import CompiledLanes, HostLanes
+from .settings import EnvSettings
+from .single import SingleLanes
+
+# The adapter of each JAX simulator, by its prefix and by the package that its classes come from.
+_JAX_PREFIXES = {"matinee": "tasks", "gymnax": "gymnax", "brax": "brax", "playground": "playground"}
+_JAX_PACKAGES = {"mujoco_playground": "playground", "brax": "brax", "gymnax": "gymnax"}
+
+
+def make_env(env: Any, num_envs: int | None = None, **settings: Any) -> Any:
+    """`HostLanes`, `CompiledLanes` or a Unity game, from a name, a function or an instance.
+
+    `settings` are the fields of `EnvSettings`. `num_envs` is by default the instance's own number,
+    or 1. Compiled lanes serve any number, and a function that makes a vector environment decides
+    its own. Closing the result leaves an instance that was passed in open.
+    """
+    options = EnvSettings(**settings)
+    num_envs = check("num_envs", num_envs, Count | None)
+    if isinstance(env, str):
+        return _from_name(env, num_envs or 1, options)
+    if _is_function(env):
+        return _from_function(env, num_envs or 1, options)
+    if options.env_args or options.workers:
+        raise MatineeError(
+            "env_args and workers need a name, or a function that makes the environment, "
+            "not an instance."
+        )
+    if num_envs and lanes_of(env) not in (None, num_envs):
+        raise MatineeError(
+            f"num_envs is {num_envs}, but this instance holds {lanes_of(env)}. "
+            "Leave num_envs out, or pass a function that makes one environment."
+        )
+    return _from_instance(env, options, owned=False)
+
+
+def lanes_of(env: Any) -> int | None:
+    """The fixed number of lanes of an instance; None for names, functions and JAX environments."""
+    if isinstance(env, VectorEnv | HostLanes):
+        return env.num_envs
+    return 1 if _is_single(env) else None
+
+
+def is_compiled(env: Any) -> bool | None:
+    """Whether `make_env` gives `CompiledLanes`; None for a function, which must be called first."""
+    if isinstance(env, str):
+        return _split(env)[0] in _JAX_PREFIXES
+    if _is_function(env):
+        return None
+    return not lanes_of(env) and (isinstance(env, CompiledLanes) or _is_jax(env))
+
+
+def video_args(env: Any) -> dict[str, Any]:
+    """The `env_args` to add so that the lanes of this environment can `render`."""
+    if isinstance(env, str):
+        needs_mode = _split(env)[0] in ("gymnasium", "envpool")
+    else:
+        needs_mode = _is_function(env) and "render_mode" in inspect.signature(env).parameters
+    return {"render_mode": "rgb_array"} if needs_mode else {}
+
+
+def _split(name: str) -> tuple[str, str]:
+    prefix, colon, rest = name.partition(":")
+    return (prefix, rest) if colon and prefix in registry.PREFIXES else ("gymnasium", name)
+
+
+def _adapter(name: str) -> ModuleType:
+    return importlib.import_module(f".{name}", __package__)
+
+
+def _from_name(name: str, num_envs: int, settings: EnvSettings) -> Any:
+    prefix, task = _split(name)
+    if prefix == "unity":
+        return _adapter("unity").make(task or None, num_envs, settings)
+    if prefix == "envpool":
+        return _adapter("envpool").PoolLanes(task, num_envs, settings)
+    if prefix == "gymnasium":
+        function = registry.maker(task)
+    elif prefix == "dm_control":
+        function = partial(_adapter("dm_env").make, task, bool(settings.max_episode_steps))
+    else:
+        function = partial(_adapter(_JAX_PREFIXES[prefix]).make, task)
+    return _from_function(function, num_envs, settings)
+
+
+def _from_function(function: Callable[..., Any], num_envs: int, settings: EnvSettings) -> Any:
+    first = _construct(function, settings.env_args)
+    if not _is_single(first):
+        if settings.workers:
+            raise MatineeError(
+                "workers are for single Gymnasium and dm_env environments, "
+                f"not for a {type(first).__name__}. Leave the setting out."
+            )
+        return _from_instance(first, settings, owned=True)
+    if settings.workers:
+        first.close()
+        return _adapter("workers").WorkerLanes(function, num_envs, settings)
+    return single_lanes(function, num_envs, settings, first)
+
+
+def single_lanes(
+    function: Callable[..., Any], num_envs: int, settings: EnvSettings, first: Any = None
+) -> SingleLanes:
+    """Lanes over environments from `function`, of which `first` may have been made already."""
+    with contextlib.ExitStack() as on_failure:
+        envs = []
+        for lane in range(num_envs):
+            reuse = lane == 0 and first is not None
+            envs.append(first if reuse else _construct(function, settings.env_args))
+            on_failure.callback(envs[-1].close)
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < num_envs:
+            raise MatineeError("The function must make a new environment each time it is called.")
+        lanes = SingleLanes([_as_gymnasium(env) for env in envs], settings, owned=True)
+        on_failure.pop_all()
+    return lanes
+
+
+def _construct(function: Callable[..., Any], env_args: dict[str, Any]) -> Any:
+    try:
+        return function(**env_args)
+    except TypeError as error:
+        if not re.search("unexpected keyword|required .*argument|takes no arguments", str(error)):
+            raise
+        raise MatineeError(f"The environment cannot be made with {env_args=}: {error}") from error
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise MatineeError(str(error)) from error
+
+
+def _from_instance(env: Any, settings: EnvSettings, owned: bool) -> Any:
+    if isinstance(env, HostLanes | CompiledLanes) or _is_unity(env):
+        if dataclasses.replace(settings, env_args={}) != EnvSettings():
+            raise MatineeError("These lanes are made already. Give their settings to make_env.")
+        return Borrowed(env) if isinstance(env, HostLanes) and not owned else env
+    if isinstance(env, VectorEnv):
+        return _adapter("vector").vector_lanes(env, settings, owned)
+    if _is_single(env):
+        return SingleLanes([_as_gymnasium(env)], settings, owned)
+    if not _is_jax(env):
+        raise MatineeError(
+            f"A {type(env).__name__} is not an environment. Give a name such as 'CartPole-v1'; a "
+            "Gymnasium, dm_env, gymnax, Brax or Playground environment; a JAX environment with "
+            "observation_spec, action_spec, reset and step; or a function that makes one of them."
+        )
+    adapter = _jax_adapter(env)
+    return _adapter("compiled").JaxLanes(_adapter(adapter).adapt(env) if adapter else env, settings)
+
+
+def _as_gymnasium(env: Any) -> gymnasium.Env:
+    return env if isinstance(env, gymnasium.Env) else _adapter("dm_env").FromDmEnv(env)
+
+
+def _packages(env: Any) -> set[str]:
+    """Where the classes of `env` come from, which tells its kind without importing anything."""
+    return {kind.__module__.partition(".")[0] for kind in type(env).__mro__}
+
+
+def _is_function(env: Any) -> bool:
+    return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
+
+
+def _is_single(env: Any) -> bool:
+    # Wrappers of dm_env environments often only imitate the base class.
+    has_spec_method = not isinstance(env, type) and callable(getattr(env, "action_spec", None))
+    return isinstance(env, gymnasium.Env) or has_spec_method
+
+
+def _is_unity(env: Any) -> bool:
+    return type(env).__module__.startswith(f"{__package__}.unity")
+
+
+def _jax_adapter(env: Any) -> str | None:
+    # gymnax.make returns the pair (environment, parameters).
+    packages = _packages(env[0] if type(env) is tuple and env else env)
+    return next((name for package, name in _JAX_PACKAGES.items() if package in packages), None)
+
+
+def _is_jax(env: Any) -> bool:
+    protocol = ("observation_spec", "action_spec", "reset", "step")
+    return bool(_jax_adapter(env)) or all(hasattr(env, name) for name in protocol)
