@@ -1,0 +1,11 @@
+from .agent import Agent as Agent
+from .agent import Loss as Loss
+from .agent import State as State
+from .agent import repeat as repeat
+from .model import Model as Model
+from .policy import Policy as Policy
+from .ppo.agent import PPO as PPO
+from .replay import Replay as Replay
+from .returns import generalized_advantages as generalized_advantages
+from .returns import n_step_rewards as n_step_rewards
+from .sac.agent import SAC as SAC

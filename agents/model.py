@@ -57,7 +57,9 @@ class Model:
 
     def observe(self, observation: Tree, valid: jax.Array, axis: Axis = None) -> Self:
         """The model with a batch of observations taken into its statistics."""
-        tracked = {path: x for path, x in leaves(observation).items() if path in self.statistics.mean}
+        tracked = {
+            path: x for path, x in leaves(observation).items() if path in self.statistics.mean
+        }
         return dataclasses.replace(self, statistics=self.statistics.update(tracked, valid, axis))
 
     def features(

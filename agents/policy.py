@@ -102,7 +102,9 @@ class Policy:
             mask = np.zeros(0, bool) if mask is None else mask
             state = memory if self.memory_size else np.zeros(0, np.float32)
             noise = None if key is None else draw_noise(self.layout, key, (1,))
-            action, state = self.act(*jax.tree.map(lambda x: x[None], (observation, mask, state)), noise)
+            action, state = self.act(
+                *jax.tree.map(lambda x: x[None], (observation, mask, state)), noise
+            )
             return action, state[0] if self.memory_size else None
 
         return jax.jit(one_step)

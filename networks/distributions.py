@@ -88,6 +88,14 @@ class Hybrid:
             logits = jnp.where(mask, logits, _FORBIDDEN)
         return cls(mean, jnp.broadcast_to(log_std, mean.shape), logits, layout, squash)
 
+    @classmethod
+    def uniform_sample(cls, layout: ActionLayout, mask: jax.Array, noise: jax.Array) -> Action:
+        """Any legal action, all equally likely; an unbounded dimension is a standard normal."""
+        mean, logits = jnp.split(jnp.zeros_like(noise), [layout.dimensions], axis=-1)
+        normal, discrete = cls.masked(mean, mean, logits, mask, layout).sample(noise)
+        uniform = jax.lax.erf(normal / math.sqrt(2))
+        return Action(jnp.where(layout.bounded, uniform, normal), discrete)
+
     @property
     def log_probabilities(self) -> jax.Array:
         """[..., options], normalised within each branch."""

@@ -255,6 +255,10 @@ def branch_sizes(action: Tree) -> tuple[int, ...]:
     return tuple(int(size) for leaf in categories for size in flat(leaf, "sizes"))
 
 
+def has_images(spec: EnvSpec) -> bool:
+    return any(isinstance(leaf, Image) for leaf in leaves(spec.observation).values())
+
+
 def stored_dtype(leaf: Leaf) -> np.dtype:
     """The type in which a leaf's values reach the agent, and are kept in replay."""
     if isinstance(leaf, Category):

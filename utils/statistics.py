@@ -65,7 +65,9 @@ class RunningStatistics:
             shift = new_mean - mean
             variance = (1 - share) * (variance + share * shift**2) + share * new_variance
             merged.append((mean + share * shift, variance))
-        return type(self)(digits, *(structure.unflatten(part) for part in zip(*merged, strict=True)))
+        return type(self)(
+            digits, *(structure.unflatten(part) for part in zip(*merged, strict=True))
+        )
 
     def normalize(self, values: Tree, limit: float | None = None) -> Tree:
         """(x - mean) / std, clipped to ±`limit`. Integer and boolean leaves pass unchanged."""

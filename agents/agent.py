@@ -1,0 +1,190 @@
+"""An agent is three pure functions over one state tree: `init`, `act` and `learn`."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from ..networks.actor_critic import SIDES, ActorCritic, Side
+from ..networks.distributions import draw_noise
+from ..utils.actions import Action
+from ..utils.axes import Axis, device_count, total
+from ..utils.block import Block
+from ..utils.specs import EnvSpec, Tree
+from .model import Model
+from .settings import AgentSettings
+
+Metrics: TypeAlias = dict[str, jax.Array]
+Carry = TypeVar("Carry")
+
+
+class State(struct.PyTreeNode):
+    """All that learning needs. Only `replay` differs between devices: its first axis is lanes."""
+
+    model: Model
+    optimizer: optax.OptState
+    updates: jax.Array  # uint32: gradient steps so far
+    extra: Tree = None  # whatever else an algorithm keeps
+    replay: Any = None
+
+
+class Loss(NamedTuple):
+    """A loss and its metrics, each per sample; `descend` takes the weighted means."""
+
+    value: jax.Array
+    metrics: Metrics
+    collections: dict[str, Tree] | None = None  # from `Model.training_features`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agent(AgentSettings):
+    """The shared parts. A new algorithm overrides `learn`, and perhaps `init` and `act`."""
+
+    def default_envs(self, spec: EnvSpec, wide: bool) -> int:
+        """How many environments to run. `wide` means JAX environments on an accelerator."""
+        return 16
+
+    def resolve(self, spec: EnvSpec, num_envs: int, steps: int | None = None) -> Self:
+        """The agent with every open setting chosen. The other methods expect this."""
+        return self.with_defaults(rollout=128)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """The agent with these values for the settings that are None."""
+        chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **chosen)
+
+    def with_traced(self, values: Mapping[str, jax.Array]) -> Self:
+        """The agent with numeric settings replaced by arrays, as in a sweep under `vmap`."""
+        agent = copy.copy(self)
+        vars(agent).update(values)
+        return agent
+
+    def network(self, spec: EnvSpec) -> ActorCritic:
+        normalized: dict[str, tuple[Side, ...]] = {"none": (), "critic": ("critic",), "both": SIDES}
+        return ActorCritic(
+            spec=spec,
+            hidden=self.hidden,
+            critic_hidden=self.hidden if self.critic_hidden is None else self.critic_hidden,
+            activation=self.activation,
+            layer_norm=normalized[self.layer_norm],
+            residual=self.residual,
+            encoder=self.encoder,
+            encoder_width=self.encoder_width,
+            share_encoder=self.share_encoder,
+            memory=self.memory,
+            memory_size=self.memory_size if self.memory else 0,
+            hyper_goals=self.goal_conditioning == "hyper",
+            precision=self.precision,
+        )
+
+    def init_model(self, spec: EnvSpec, key: jax.Array) -> Model:
+        return Model.init(
+            self.network(spec), key, self.normalize_observations, self.observation_limit
+        )
+
+    def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
+        model = self.init_model(spec, key)
+        return State(model, self._transformation(None).init(model.params), jnp.uint32(0))
+
+    def noise(self, state: State, key: jax.Array, steps: int) -> jax.Array:
+        """One lane's randomness for `act`, [steps, ...], drawn at once because that is cheaper."""
+        return draw_noise(state.model.layout, key, (steps,))
+
+    def act(
+        self, state: State, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array
+    ) -> tuple[Action, Tree, jax.Array]:
+        """For a batch of lanes: the action, extras for the block, and the next memory.
+
+        On host environments `state` comes without its optimiser and replay.
+        """
+        model = state.model
+        features = model.features(observation, memory, sides=SIDES if self.memory else ("actor",))
+        action = model.distribution(features[0], mask).sample(noise)
+        return action, None, jnp.concatenate([side.memory for side in features], axis=-1)
+
+    def learn(
+        self, state: State, block: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
+    ) -> tuple[State, Metrics]:
+        """Learn from one block, and report scalars.
+
+        `progress` runs from 0 to 1 over the run. Under `shard_map`, `axis` names the devices:
+        each has its own lanes of the block, and all have the same `key`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define learn().")
+
+    def descend(
+        self,
+        state: State,
+        loss: Callable[[Model], Loss],
+        weights: jax.Array,
+        progress: Any,
+        axis: Axis,
+    ) -> tuple[State, Metrics]:
+        """One gradient step. `weights` sum to 1 over all devices, and so must the metrics be summed."""
+
+        def mean_loss(params: dict[str, Tree]) -> tuple[jax.Array, Loss]:
+            result = loss(state.model.with_params(params))
+            return (weights * result.value).sum(), result
+
+        params = state.model.params
+        (value, result), gradients = jax.value_and_grad(mean_loss, has_aux=True)(params)
+        changes, optimizer = self._transformation(axis, -self._rate(state, progress)).update(
+            gradients, state.optimizer, params
+        )
+        model = state.model.with_params(optax.apply_updates(params, changes))
+        if result.collections:
+            averaged = jax.tree.map(
+                lambda x: (total(x, axis) / device_count(axis)).astype(x.dtype), result.collections
+            )
+            model = dataclasses.replace(model, collections=averaged)
+        metrics = {name: (weights * x).sum() for name, x in result.metrics.items()}
+        state = state.replace(model=model, optimizer=optimizer, updates=state.updates + 1)
+        return state, {"loss": value, **metrics}
+
+    def rate_metric(self, state: State, progress: Any) -> Metrics:
+        """The learning rate, where it is known."""
+        return {} if self.optimizer else {"learning_rate": jnp.float32(self._rate(state, progress))}
+
+    def _rate(self, state: State, progress: Any) -> Any:
+        if callable(self.learning_rate):
+            return self.learning_rate(state.updates.astype(jnp.int32))
+        return self.learning_rate * (1 - progress if self.schedule == "linear" else 1)
+
+    def _transformation(self, axis: Axis, step: Any = 0.0) -> optax.GradientTransformation:
+        flat = [optax.stateless(lambda gradient, _: total(gradient, axis))]
+        if self.max_grad_norm is not None:
+            flat.append(optax.clip_by_global_norm(self.max_grad_norm))
+        if self.optimizer is None:
+            flat += [optax.scale_by_adam(), optax.scale(step)]
+        # On one flat vector each stage is one kernel. A user's optimiser may care about shapes.
+        return optax.chain(optax.flatten(optax.chain(*flat)), self.optimizer or optax.identity())
+
+
+def repeat(
+    step: Callable[[Carry, jax.Array], tuple[Carry, Metrics]],
+    carry: Carry,
+    count: Any,
+    axis: Axis,
+    stop: Callable[[Metrics], jax.Array] | None = None,
+) -> tuple[Carry, Metrics]:
+    """Call `step(carry, index)` `count` times or until `stop`; average `descend`'s metrics."""
+    step = jax.jit(step)  # traced once, for the metrics' names and for the loop
+    start = jnp.int32(0)
+    sums = dict.fromkeys(jax.eval_shape(step, carry, start)[1], jnp.float32(0))
+
+    def body(loop: tuple) -> tuple:
+        index, _, carry, sums = loop
+        carry, metrics = step(carry, index)
+        stopped = jnp.bool_(False) if stop is None else stop(metrics)
+        return index + 1, stopped, carry, optax.tree.add(sums, metrics)
+
+    made, _, carry, sums = jax.lax.while_loop(
+        lambda loop: (loop[0] < count) & ~loop[1], body, (start, jnp.bool_(False), carry, sums)
+    )
+    return carry, {name: x / jnp.maximum(made, 1) for name, x in total(sums, axis).items()}

@@ -1,0 +1,110 @@
+"""Replay: each lane's rows in time order, every frame stored once, written in place."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ..utils.block import Block
+from ..utils.specs import Tree
+from ..utils.trees import count_bytes, select
+
+# Final observations get a slot for every row while that takes less than this, and at least a slot
+# for every eighth row. A cut row whose final observation has been overwritten is not learned from.
+_FINAL_BYTES = 2**24
+_ROWS_PER_FINAL = 8
+
+
+class Replay(struct.PyTreeNode):
+    """Every array has the lanes as its first axis, so that devices can each hold their own."""
+
+    rows: Block  # [L, R, ...] without successors: a row's successor is the next row, or a final
+    final_number: jax.Array  # int32 [L, R]: finals written so far, this row's included
+    finals: Tree  # (observation, mask) [L, F, ...]: successors of rows that were cut short
+    finals_written: jax.Array  # int32 [L]
+    head: jax.Array  # int32 [L]: the next row to write; it already holds its observation
+    size: jax.Array  # int32 [L]
+
+    @classmethod
+    def init(cls, row: Block, lanes: int, capacity: int, rollout: int) -> Self:
+        """Room for `capacity` transitions like the unbatched `row`, in blocks of `rollout` steps."""
+        count = max(-(-capacity // lanes), rollout) + 1
+        frame = row.observation, row.mask
+        affordable = _FINAL_BYTES // (lanes * max(count_bytes(frame), 1))
+        finals = min(count, max(count // _ROWS_PER_FINAL, affordable, rollout))
+
+        def empty(example: Tree, *length: int) -> Tree:
+            return jax.tree.map(lambda x: jnp.zeros((lanes, *length, *x.shape), x.dtype), example)
+
+        rows, counter = row._replace(next_observation=None, next_mask=None), jnp.int32(0)
+        counters = (empty(counter) for _ in range(3))
+        return cls(empty(rows, count), empty(counter, count), empty(frame, finals), *counters)
+
+    def insert(self, block: Block) -> Self:
+        """Append a block [T, L, ...]."""
+        block = jax.tree.map(lambda x: x.swapaxes(0, 1), block)
+        lanes, steps = block.reward.shape
+        count = self.final_number.shape[1]
+        places = (self.head[:, None] + jnp.arange(steps + 1)) % count
+
+        def write(store: Tree, values: Tree, places: jax.Array) -> Tree:
+            def scatter(old: jax.Array, new: jax.Array) -> jax.Array:
+                index = jnp.arange(lanes)[:, None], places[:, : new.shape[1]]
+                return old.at[index].set(new, mode="drop")
+
+            return jax.tree.map(scatter, store, values)
+
+        successors = block.next_observation, block.next_mask
+        observation, mask = jax.tree.map(
+            lambda now, then: jnp.concatenate([now, then[:, -1:]], axis=1),
+            (block.observation, block.mask),
+            successors,
+        )
+        rows = block._replace(
+            observation=observation, mask=mask, next_observation=None, next_mask=None
+        )
+        has_final = _has_final(block)
+        numbers = self.finals_written[:, None] + has_final.cumsum(1)
+        slots = jnp.where(has_final, numbers % self._final_slots, self._final_slots)
+        return self.replace(
+            rows=write(self.rows, rows, places),
+            final_number=write(self.final_number, numbers, places),
+            finals=write(self.finals, successors, slots),
+            finals_written=numbers[:, -1],
+            head=places[:, -1],
+            size=jnp.minimum(self.size + steps, count - 1),
+        )
+
+    def sample(self, key: jax.Array, windows: int, length: int = 1, before: int = 0) -> Block:
+        """Windows [before + length, windows, ...], whose row `before` is drawn uniformly.
+
+        Rows beyond either end of a lane are invalid, and the last valid row before them is cut.
+        The successor of a row with discount 0 is arbitrary.
+        """
+        lanes, count = self.final_number.shape
+        drawn = jax.random.randint(key, (windows,), 0, lanes * jnp.maximum(self.size[0], 1))
+        lane, age = drawn % lanes, drawn // lanes - jnp.arange(-before, length)[:, None]
+        place = (self.head[lane] - 1 - age) % count  # the newest row has age 0
+
+        def read(store: Tree, place: jax.Array) -> Tree:
+            return jax.tree.map(lambda x: x.at[lane, place].get(mode="promise_in_bounds"), store)
+
+        rows, number = read((self.rows, self.final_number), place)
+        has_final = _has_final(rows)
+        following = read((self.rows.observation, self.rows.mask), (place + 1) % count)
+        successors = select(has_final, read(self.finals, number % self._final_slots), following)
+        overwritten = has_final & (self.finals_written[lane] - number >= self._final_slots)
+        valid = rows.valid & (age >= 0) & (age < self.size[lane]) & ~overwritten
+        cut = rows.cut | ~valid | ~jnp.roll(valid, -1, axis=0).at[-1].set(True)
+        return rows._replace(
+            next_observation=successors[0], next_mask=successors[1], cut=cut, valid=valid
+        )
+
+    @property
+    def _final_slots(self) -> int:
+        return self.finals[1].shape[1]
+
+
+def _has_final(rows: Block) -> jax.Array:
+    return rows.cut & rows.valid & (rows.discount > 0)

@@ -1,0 +1,52 @@
+"""Returns over time-major arrays [T, ...], with the marks of `Block`."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def generalized_advantages(
+    reward: jax.Array,
+    discount: jax.Array,
+    cut: jax.Array,
+    valid: jax.Array,
+    value: jax.Array,
+    next_value: jax.Array,
+    gae_lambda: ArrayLike,
+) -> jax.Array:
+    """A_t = d_t + lambda * discount_t * A_t+1, where d_t = r_t + discount_t * V'_t - V_t.
+
+    Schulman et al., arXiv 1506.02438. `discount` includes gamma. The sum stops after a cut row
+    and before an invalid one.
+    """
+    chex.assert_equal_shape([reward, discount, cut, valid, value, next_value])
+    errors = jnp.where(valid, reward + discount * next_value - value, 0)
+    decays = jnp.where(valid & ~cut, gae_lambda * discount, 0)
+
+    def earlier(advantage: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        advantage = row[0] + row[1] * advantage
+        return advantage, advantage
+
+    return jax.lax.scan(earlier, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+
+
+def n_step_rewards(
+    reward: jax.Array, discount: jax.Array, cut: jax.Array, n: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each of the first T - n + 1 rows, what a target needs: G = total + factor * V'[last].
+
+    `total` sums up to n discounted rewards, stopping after a cut row, and `last` is the row whose
+    successor is bootstrapped from. `discount` includes gamma.
+    """
+    chex.assert_equal_shape([reward, discount, cut])
+    count = len(reward) - n + 1
+    total, factor, going = reward[:count], discount[:count], ~cut[:count]
+    last = jax.lax.broadcasted_iota(jnp.int32, total.shape, 0)
+    for ahead in range(1, n):
+        rows = slice(ahead, ahead + count)
+        total += jnp.where(going, factor * reward[rows], 0)
+        factor *= jnp.where(going, discount[rows], 1)
+        last += going
+        going &= ~cut[rows]
+    return total, factor, last

@@ -1,0 +1,40 @@
+"""SAC's settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
+
+from ...utils.settings import SWEEPABLE, Count, Fraction, NonNegative, Positive, Whole
+from ..settings import Activation, AgentSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACSettings(AgentSettings):
+    learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 1e-3
+    hidden: tuple[Count, ...] = (128, 128)
+    activation: Activation | Callable[..., Any] = "relu"
+    layer_norm: Literal["none", "critic", "both"] = "critic"
+    batch: Count | None = None
+    """Transitions per gradient step."""
+    updates_per_step: Positive | None = None
+    """Gradient steps per environment step; it may be fractional."""
+    warmup: Whole = 1000
+    """Environment steps before the first gradient step."""
+    random_warmup: bool = True
+    """Act uniformly at random during the warm-up, instead of with the policy."""
+    capacity: Count | None = None
+    """Transitions that replay holds. By default a million, or as many as the run takes."""
+    n_step: Count = 3
+    """Rewards that a target sums before it bootstraps."""
+    burn_in: Whole = 8
+    """With memory: steps that only warm up the state before each replayed sequence."""
+    tau: Annotated[Fraction, SWEEPABLE] = 0.01
+    """How far the target critics move towards the critics in each gradient step."""
+    initial_temperature: Annotated[Positive, SWEEPABLE] = 0.1
+    """The first weight of the entropy; it is learned from there."""
+    continuous_entropy: Annotated[float, SWEEPABLE] = -1.0
+    """The entropy target of each continuous dimension."""
+    discrete_entropy: Annotated[float, Interval(ge=0, lt=1), SWEEPABLE] = 0.2
+    """The entropy target of each branch, as a share of the most that its mask allows."""

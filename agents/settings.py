@@ -1,0 +1,71 @@
+"""The settings that all agents share. Free of JAX, so that `--help` is quick."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from ..utils.errors import MatineeError
+from ..utils.settings import SWEEPABLE, Count, Fraction, NonNegative, Positive, Settings
+
+Schedule = Literal["constant", "linear"]
+Activation = Literal["tanh", "relu", "swish", "elu", "gelu", "leaky_relu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings(Settings):
+    """Settings that default to None are chosen from the spec, and recorded with the run."""
+
+    learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 3e-4
+    """Adam's step size. In Python it may be an optax schedule over gradient steps."""
+    schedule: Schedule = "constant"
+    """Whether a numeric learning rate stays constant or falls to 0 at the end of the run."""
+    optimizer: Any = None
+    """Any optax transformation, in place of Adam, its learning rate and its schedule."""
+    max_grad_norm: Annotated[Positive | None, SWEEPABLE] = None
+    """Clip the norm of the whole gradient to this."""
+    gamma: Annotated[Fraction, SWEEPABLE] = 0.99
+    """The discount per step."""
+    rollout: Count | None = None
+    """Steps per environment between two learning phases."""
+    hidden: tuple[Count, ...] = (64, 64)
+    """Widths of the actor's hidden layers, and of the critic's unless those are given."""
+    critic_hidden: tuple[Count, ...] | None = None
+    """Widths of the critic's hidden layers."""
+    activation: Activation | Callable[..., Any] = "tanh"
+    """The activation of the hidden layers."""
+    layer_norm: Literal["none", "critic", "both"] = "none"
+    """Which sides have LayerNorm in their hidden layers."""
+    residual: bool = False
+    """Make the hidden layers residual blocks with LayerNorm."""
+    encoder: Any = None
+    """impala, resnet, nature, simple, match3, small or fully_connected for the images; a Flax
+    module for the whole observation; or a mapping from leaf paths to either."""
+    encoder_width: Count = 256
+    """Features that a named encoder gives."""
+    share_encoder: bool = True
+    """Let actor and critic use one encoder. The hidden layers are never shared."""
+    memory: Literal["lstm", "gru"] | None = None
+    """Give actor and critic a recurrent cell each."""
+    memory_size: Count = 128
+    """Numbers that each cell carries; an LSTM has half as many units."""
+    sequence: Count = 32
+    """With memory: the length of the sequences that are learned from."""
+    goal_conditioning: Literal["none", "hyper"] = "none"
+    """With hyper, goal leaves also generate the weights of the last hidden layer."""
+    normalize_observations: bool = True
+    """Standardise real-valued leaves by their running statistics."""
+    observation_limit: Positive = 10.0
+    """Clip standardised observations to this many deviations."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The type of encoders' and hidden layers' arithmetic. Weights and losses stay float32."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_optax = hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
+        if self.optimizer is not None and not is_optax:
+            raise MatineeError(
+                f"The setting optimizer cannot be {self.optimizer!r}: it should be an optax "
+                "transformation, such as optax.adamw(3e-4)."
+            )
+        if self.memory == "lstm" and self.memory_size % 2:
+            raise MatineeError(f"An LSTM needs an even memory_size, not {self.memory_size}.")
