@@ -50,7 +50,7 @@ class Agent(AgentSettings):
         """How many environments to run. `wide` means JAX environments on an accelerator."""
         return 16
 
-    def resolve(self, spec: EnvSpec, num_envs: int, steps: int | None = None) -> Self:
+    def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         """The agent with every open setting chosen. The other methods expect this."""
         return self.with_defaults(rollout=128)
 

@@ -76,6 +76,13 @@ class Replay(struct.PyTreeNode):
             size=jnp.minimum(self.size + steps, count - 1),
         )
 
+    def interrupted(self) -> Self:
+        """Prepare for blocks that do not continue the lanes, as when a simulator was restarted."""
+        newest = jnp.arange(len(self.head)), self.head - 1
+        # Its successor waits in the row that is written next, so an uncut newest row is given up.
+        valid = jnp.asarray(self.rows.valid).at[newest].min(self.rows.cut[newest])
+        return self.replace(rows=self.rows._replace(valid=valid))
+
     def sample(self, key: jax.Array, windows: int, length: int = 1, before: int = 0) -> Block:
         """Windows [before + length, windows, ...], whose row `before` is drawn uniformly.
 

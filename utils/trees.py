@@ -55,7 +55,7 @@ def merge_axes(values: Tree, count: int = 2) -> Tree:
 
 def take(values: Tree, index: Any) -> Tree:
     """Each leaf indexed alike."""
-    return jax.tree.map(lambda x: x[index], values)
+    return jax.tree.map(lambda x: jnp.asarray(x)[index], values)
 
 
 def select(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:

@@ -64,7 +64,7 @@ class PPO(PPOSettings, Agent):
     def default_envs(self, spec: EnvSpec, wide: bool) -> int:
         return 256 if wide else 16
 
-    def resolve(self, spec: EnvSpec, num_envs: int, steps: int | None = None) -> Self:
+    def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         rollout = self.rollout or max(2048 // num_envs, 32)
         items = num_envs * -(-rollout // self._length)
         agent = self.with_defaults(rollout=rollout, minibatches=min(8, items))

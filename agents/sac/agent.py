@@ -62,12 +62,12 @@ class SAC(SACSettings, Agent):
     def default_envs(self, spec: EnvSpec, wide: bool) -> int:
         return 16 if wide else 4
 
-    def resolve(self, spec: EnvSpec, num_envs: int, steps: int | None = None) -> Self:
+    def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         return self.with_defaults(
             rollout=1,
             batch=64 if has_images(spec) else 256,
             updates_per_step=1.0,
-            capacity=min(steps or 1_000_000, 1_000_000),
+            capacity=100_000 if has_images(spec) or self.memory else 1_000_000,
         )
 
     def network(self, spec: EnvSpec) -> ActorCritic:

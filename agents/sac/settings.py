@@ -25,7 +25,7 @@ class SACSettings(AgentSettings):
     random_warmup: bool = True
     """Act uniformly at random during the warm-up, instead of with the policy."""
     capacity: Count | None = None
-    """Transitions that replay holds. By default a million, or as many as the run takes."""
+    """Transitions that replay holds. By default 1M, or 100k with images or memory."""
     n_step: Count = 3
     """Rewards that a target sums before it bootstraps."""
     burn_in: Whole = 8
