@@ -1,3 +1,5 @@
+from .compiled import JaxEnv as JaxEnv
+from .compiled import JaxLanes as JaxLanes
 from .lanes import CompiledLanes as CompiledLanes
 from .lanes import HostLanes as HostLanes
 from .lanes import Step as Step

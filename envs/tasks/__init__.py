@@ -1,1 +1,20 @@
-"""The built-in tasks."""
+"""The built-in tasks. Each states its `random_return` and `best_return`."""
+
+from typing import Any
+
+from ...utils.errors import unknown
+from ..compiled import JaxEnv
+from .beacon import Beacon
+from .courier import Courier
+from .moving import Moving
+from .pick import Pick
+from .recall import Recall
+
+TASKS: dict[str, Any] = {task.__name__: task for task in (Beacon, Courier, Moving, Pick, Recall)}
+
+
+def make(name: str, **env_args: Any) -> JaxEnv:
+    """The task of this name."""
+    if name not in TASKS:
+        raise unknown("built-in task", name, TASKS)
+    return TASKS[name](**env_args)
