@@ -1,0 +1,17 @@
+from .channels import SideChannel as SideChannel
+from .channels import Statistic as Statistic
+from .demo import Demo as Demo
+from .demo import read_demo as read_demo
+from .environment import UnityEnv as UnityEnv
+from .environment import make as make
+from .errors import BadMessage as BadMessage
+from .errors import GameFailed as GameFailed
+from .errors import GameQuit as GameQuit
+from .errors import WaitInterrupted as WaitInterrupted
+from .records import Batch as Batch
+from .records import Records as Records
+from .settings import Gaussian as Gaussian
+from .settings import MultiRange as MultiRange
+from .settings import Uniform as Uniform
+from .settings import UnitySettings as UnitySettings
+from .versions import Versions as Versions

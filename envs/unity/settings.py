@@ -1,0 +1,109 @@
+"""The options of a Unity environment, given as its `env_args`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+from annotated_types import Interval, MinLen
+
+from ...utils.errors import MatineeError
+from ...utils.settings import Count, NonNegative, Positive, Settings, Whole
+from .channels import SideChannel
+
+EDITOR_PORT = 5004
+
+ImageOrder: TypeAlias = Literal["channels_first", "channels_last"]
+Int32 = Annotated[int, Interval(ge=-(2**31), lt=2**31)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler(Settings):
+    """A parameter that the game draws afresh each time it reads it."""
+
+    seed: Int32 | None = None
+    """By default, one that follows from the game's seed and the parameter's name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uniform(Sampler):
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_interval(self.low, self.high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gaussian(Sampler):
+    mean: float
+    std: NonNegative
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiRange(Sampler):
+    """Uniform over several (low, high) intervals, each picked in proportion to its width."""
+
+    intervals: Annotated[tuple[tuple[float, float], ...], MinLen(1)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for low, high in self.intervals:
+            _check_interval(low, high)
+
+
+Parameter: TypeAlias = float | Uniform | Gaussian | MultiRange
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitySettings(Settings):
+    port: Annotated[int, Interval(ge=0, le=65535)] | None = None
+    """The first game's port; the others count up from it. 0 picks free ports, which is the
+    default for a build. The default for the editor is 5004."""
+    bind_address: str = "localhost"
+    """The IP address to listen on. The protocol has no authentication, so widen it with care."""
+    timeout: Positive = 60.0
+    """Seconds to wait for a game to connect, and for each of its messages."""
+    max_message_mib: Annotated[int, Interval(ge=1, le=2047)] = 1024
+    """The size of the largest message that a game may send."""
+    max_restarts: Whole | None = 10
+    """Restarts of each crashed game over the whole run; None lifts the limit."""
+    restarts_per_period: Whole | None = 1
+    """Restarts of each crashed game within `restart_period`; None lifts the limit."""
+    restart_period: NonNegative = 60.0
+    """In seconds."""
+
+    game_args: tuple[str, ...] = ()
+    """Further command-line arguments for the build."""
+    log_folder: Path | None = None
+    """Where each build writes its Player-N.log; by default, wherever Unity puts it."""
+    no_graphics: bool = False
+    """Run builds without rendering. Camera sensors then see nothing."""
+    no_graphics_monitor: bool = False
+    """Run all builds but the first without rendering."""
+    width: Annotated[Int32, Interval(ge=1)] = 84
+    """Of the game's window, in pixels."""
+    height: Annotated[Int32, Interval(ge=1)] = 84
+    quality_level: Int32 = 5
+    time_scale: Positive = 20.0
+    """Game time per unit of real time."""
+    target_frame_rate: Int32 = -1
+    """-1 renders as fast as possible."""
+    capture_frame_rate: Int32 = 60
+    num_areas: Annotated[Count, Interval(lt=2**31)] = 1
+    """Copies of the training area, in games that use the area replicator."""
+
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    """Environment parameters: numbers or samplers."""
+    side_channels: tuple[SideChannel, ...] = ()
+    """The user's own channels."""
+    behaviors: tuple[str, ...] = ()
+    """The behaviours to control, by default all. Agents of the others get zeros, and the first
+    option that their mask allows."""
+    float_image_order: ImageOrder | None = None
+    """The order of an uncompressed image's numbers, where the package version misleads."""
+
+
+def _check_interval(low: float, high: float) -> None:
+    if low > high:
+        raise MatineeError(f"A sampler's interval cannot run from {low} down to {high}.")
