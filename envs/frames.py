@@ -1,6 +1,7 @@
 """Preallocated arrays for the observations and masks of host lanes."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import tree
 from ..utils.errors import MatineeError
 from ..utils.specs import (
     CHOICE,
+    MASK,
     OPTIONS,
     EnvSpec,
     Leaf,
@@ -55,10 +57,17 @@ class Frame:
             for lane in range(lanes)
         ]
 
-    def write_mask(self, lane: int, mask: Any) -> None:
+    def write_mask(self, lane: int, mask: Any, optional: bool) -> None:
+        """Copy a mask in. If it is `optional`, None allows every option."""
         size = self.mask.shape[1]
-        is_flat = isinstance(mask, np.ndarray) and mask.shape == (size,) and mask.dtype != object
-        self.mask[lane] = mask if is_flat else conform_mask(mask, size)
+        if isinstance(mask, np.ndarray) and mask.shape == (size,):
+            self.mask[lane] = mask
+        elif mask is not None:
+            self.mask[lane] = conform_mask(mask, size)
+        elif optional:
+            self.mask[lane] = True
+        else:
+            raise MatineeError(f"The environment gave an {MASK} at first, but now gives none.")
 
     def copy_from(self, other: "Frame", lanes: Any = ...) -> None:
         for array, source in zip(self.arrays, other.arrays, strict=True):
@@ -89,6 +98,11 @@ class Frame:
     def _open_branches(self) -> np.ndarray:
         assert self._branches is not None
         return np.logical_or.reduceat(self.mask, self._branches, axis=1)
+
+
+def byte_views(arrays: list[np.ndarray], lanes: slice) -> list[memoryview]:
+    """The memory of these lanes of each array."""
+    return [array[lanes].data.cast("B") for array in arrays]
 
 
 def _row(arrays: Tree, lane: int) -> Tree:
@@ -139,7 +153,7 @@ def _writer(target: Tree) -> Writer:
 def _one_of_writer(target: Tree, write_parts: Writer) -> Writer:
     """Gymnasium gives a `OneOf` as (index, value), and a batch of them as a tuple of such pairs."""
     choice, arrays = target[CHOICE], tree.flatten(target[OPTIONS])
-    options = [_writer(option) for option in target[OPTIONS]]
+    options = dict(enumerate(map(_writer, target[OPTIONS])))
     rows = [_writer(_row(target, lane)) for lane in range(len(choice))] if choice.ndim else []
 
     def write(value: Any) -> None:
@@ -151,7 +165,8 @@ def _one_of_writer(target: Tree, write_parts: Writer) -> Writer:
         else:
             for array in arrays:
                 array[...] = 0
-            choice[...], content = value
-            options[value[0]](content)
+            index, content = value
+            options[operator.index(index)](content)
+            choice[...] = index
 
     return write

@@ -1,10 +1,12 @@
 """What all host lanes share: their arrays, the guards, and the handling of endings."""
 
 import numbers
+import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from ..utils.errors import MatineeError
@@ -15,6 +17,7 @@ from .lanes import EMPTY_MASK, HostLanes, Step, faults
 # The scalars of each lane whose episode has ended; None marks a filler step.
 Endings = dict[int, dict[str, float] | None]
 
+MASK_METHOD = "action_masks"
 _RESET_ATTEMPTS = 10
 
 
@@ -78,14 +81,16 @@ class GuardedLanes(HostLanes):
                     scalars[name] = np.full(self.num_envs, np.nan, np.float32)
                 scalars[name][lane] = value
         start.copy_from(successor)
-        pending = list(endings)
+        # A filler step has brought its lane's new episode with it.
+        pending = [lane for lane, figures in endings.items() if figures is not None]
         if not is_sound:
             fault = successor.faults()
             fault[ended & (fault == EMPTY_MASK)] = 0  # nobody acts on a final observation
-            successor.clear(broken := fault != 0)
-            start.clear(broken & valid)
-            start.reward[:], self.discount[broken], valid[broken] = 0, 1, False
-            pending = np.flatnonzero(ended | broken).tolist()
+            broken = np.flatnonzero(fault).tolist()
+            successor.clear(broken)
+            start.clear(broken)
+            self.discount[broken], valid[broken] = 1, False
+            pending = sorted({*pending, *broken})
         for _ in range(_RESET_ATTEMPTS):
             for lane in self.restart(pending):
                 ended[lane] = True
@@ -127,6 +132,18 @@ class Borrowed(HostLanes):
 
     def close(self) -> None:
         pass
+
+
+def construct(function: Callable[..., Any], env_args: dict[str, Any]) -> Any:
+    """`function(**env_args)`, with the errors that are the user's to mend turned into ours."""
+    try:
+        return function(**env_args)
+    except TypeError as error:
+        if not re.search("unexpected keyword|required .*argument|takes no arguments", str(error)):
+            raise
+        raise MatineeError(f"The environment cannot be made: {error}. Check env_args.") from error
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise MatineeError(str(error)) from error
 
 
 def episode_scalars(info: Mapping[Any, Any], path: str = "") -> dict[str, float]:

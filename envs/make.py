@@ -4,19 +4,18 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
-import re
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
 from . import registry
-from .host import Borrowed
+from .host import Borrowed, construct
 from .lanes import CompiledLanes, HostLanes
 from .settings import EnvSettings
 from .single import SingleLanes
@@ -38,7 +37,7 @@ def make_env(env: Any, num_envs: int | None = None, **settings: Any) -> Any:
     if isinstance(env, str):
         return _from_name(env, num_envs or 1, options)
     if _is_function(env):
-        return _from_function(env, num_envs or 1, options)
+        return _from_function(env, num_envs or 1, options, named=False)
     if options.env_args or options.workers:
         raise MatineeError(
             "env_args and workers need a name, or a function that makes the environment, "
@@ -91,18 +90,20 @@ def _from_name(name: str, num_envs: int, settings: EnvSettings) -> Any:
     if prefix == "unity":
         return _adapter("unity").make(task or None, num_envs, settings)
     if prefix == "envpool":
-        return _adapter("envpool").PoolLanes(task, num_envs, settings)
+        return _adapter("envpool").make(task, num_envs, settings)
     if prefix == "gymnasium":
         function = registry.maker(task)
     elif prefix == "dm_control":
         function = partial(_adapter("dm_env").make, task, bool(settings.max_episode_steps))
     else:
         function = partial(_adapter(_JAX_PREFIXES[prefix]).make, task)
-    return _from_function(function, num_envs, settings)
+    return _from_function(function, num_envs, settings, named=True)
 
 
-def _from_function(function: Callable[..., Any], num_envs: int, settings: EnvSettings) -> Any:
-    first = _construct(function, settings.env_args)
+def _from_function(
+    function: Callable[..., Any], num_envs: int, settings: EnvSettings, named: bool
+) -> Any:
+    first = construct(function, settings.env_args)
     if not _is_single(first):
         if settings.workers:
             raise MatineeError(
@@ -112,7 +113,7 @@ def _from_function(function: Callable[..., Any], num_envs: int, settings: EnvSet
         return _from_instance(first, settings, owned=True)
     if settings.workers:
         first.close()
-        return _adapter("workers").WorkerLanes(function, num_envs, settings)
+        return _adapter("workers").WorkerLanes(function, num_envs, settings, named)
     return single_lanes(function, num_envs, settings, first)
 
 
@@ -124,7 +125,7 @@ def single_lanes(
         envs = []
         for lane in range(num_envs):
             reuse = lane == 0 and first is not None
-            envs.append(first if reuse else _construct(function, settings.env_args))
+            envs.append(first if reuse else construct(function, settings.env_args))
             on_failure.callback(envs[-1].close)
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < num_envs:
             raise MatineeError("The function must make a new environment each time it is called.")
@@ -133,24 +134,17 @@ def single_lanes(
     return lanes
 
 
-def _construct(function: Callable[..., Any], env_args: dict[str, Any]) -> Any:
-    try:
-        return function(**env_args)
-    except TypeError as error:
-        if not re.search("unexpected keyword|required .*argument|takes no arguments", str(error)):
-            raise
-        raise MatineeError(f"The environment cannot be made with {env_args=}: {error}") from error
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise MatineeError(str(error)) from error
-
-
 def _from_instance(env: Any, settings: EnvSettings, owned: bool) -> Any:
     if isinstance(env, HostLanes | CompiledLanes) or _is_unity(env):
         if dataclasses.replace(settings, env_args={}) != EnvSettings():
             raise MatineeError("These lanes are made already. Give their settings to make_env.")
         return Borrowed(env) if isinstance(env, HostLanes) and not owned else env
+    if "envpool" in _packages(env):
+        return _adapter("envpool").PoolLanes(env, settings, owned)
+    if type(env) is SyncVectorEnv:  # our loop is faster, and copies final observations in time
+        return SingleLanes(env.envs, settings, owned)
     if isinstance(env, VectorEnv):
-        return _adapter("vector").vector_lanes(env, settings, owned)
+        return _adapter("vector").VectorLanes(env, settings, owned)
     if _is_single(env):
         return SingleLanes([_as_gymnasium(env)], settings, owned)
     if not _is_jax(env):
@@ -179,7 +173,7 @@ def _is_function(env: Any) -> bool:
 def _is_single(env: Any) -> bool:
     # Wrappers of dm_env environments often only imitate the base class.
     has_spec_method = not isinstance(env, type) and callable(getattr(env, "action_spec", None))
-    return isinstance(env, gymnasium.Env) or has_spec_method
+    return (isinstance(env, gymnasium.Env) or has_spec_method) and "envpool" not in _packages(env)
 
 
 def _is_unity(env: Any) -> bool:

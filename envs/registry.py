@@ -41,10 +41,15 @@ def maker(name: str) -> Callable[..., gymnasium.Env]:
         from . import atari
 
         return partial(atari.make, registration)
-    return partial(_make, portable(registration))
+    return partial(_make, _portable(registration))
 
 
-def portable(registration: Registration) -> Registration:
+def registrations() -> dict[str, Registration]:
+    """Everything that is registered in this process, for a worker to know too."""
+    return {name: _portable(registration) for name, registration in gymnasium.registry.items()}
+
+
+def _portable(registration: Registration) -> Registration:
     """A registration that another process can use: one that does not refer to `__main__`."""
     entry_point = registration.entry_point
     if isinstance(entry_point, str) and entry_point.startswith("__main__:"):

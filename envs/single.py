@@ -14,11 +14,10 @@ from ..utils.specs import MASK, Category, EnvSpec, Leaf, Tree, branch_sizes
 from ..utils.values import in_declared_types, pick_lane
 from .declare import DECLARATIONS, declare
 from .frames import Frame
-from .host import Endings, GuardedLanes, episode_scalars, picture
+from .host import MASK_METHOD, Endings, GuardedLanes, episode_scalars, picture
 from .settings import EnvSettings
 from .spaces import from_spaces
 
-MASK_METHOD = "action_masks"
 # The entry of `info` through which an adapter gives a discount, which Gymnasium has no place for.
 DISCOUNT = "$discount"
 
@@ -108,12 +107,7 @@ class SingleLanes(GuardedLanes):
             mask = self._mask_methods[lane]()
         else:
             mask = (info if self._mask_source == "info" else observation).get(MASK)
-        if mask is not None:
-            frame.write_mask(lane, mask)
-        elif ended:
-            frame.mask[lane] = True
-        else:
-            raise MatineeError(f"The environment gave an {MASK} at first, but now gives none.")
+        frame.write_mask(lane, mask, optional=ended)
 
 
 def _find_mask(spec: EnvSpec, envs: Sequence[gymnasium.Env]) -> str | None:
@@ -174,7 +168,9 @@ def _strip(env: Any, limit: int | None, owned: bool) -> tuple[Any, int]:
 def _splitter(spec: EnvSpec, lanes: int) -> Callable[[Tree], Iterable[Any]]:
     """A function from a batch of actions to each lane's own. They are copies, free to be kept."""
     action = spec.action
-    if isinstance(action, Leaf) and (action.shape or isinstance(action, Category)):
+    if isinstance(action, Leaf) and (
+        action.shape or (isinstance(action, Category) and action.dtype != "bool")
+    ):
         dtype, indices = np.dtype(action.dtype), range(lanes)
         return lambda batch: map(np.array(batch, dtype).__getitem__, indices)
 

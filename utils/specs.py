@@ -34,10 +34,11 @@ def _freeze(leaf: object, **fields: Any) -> None:
 def _per_element(value: Any, shape: Shape, kind: type) -> Any:
     """One number if all elements agree, otherwise a flat tuple: hashable, and valid JSON."""
     array = np.asarray(value)
-    flat = (
-        array.ravel() if array.size == math.prod(shape) else np.broadcast_to(array, shape).ravel()
-    )
-    values = tuple(kind(x) for x in flat.tolist())
+    try:
+        full = array if array.size == math.prod(shape) else np.broadcast_to(array, shape)
+    except ValueError:
+        raise MatineeError(f"{array.size} values do not fit the shape {shape}.") from None
+    values = tuple(kind(x) for x in full.ravel().tolist())
     return values if len(set(values)) != 1 else values[0]
 
 
@@ -160,6 +161,11 @@ class EnvSpec:
             goals=find(observation, self.goals, "observation"),
             arguments=tuple(self.arguments),
         )
+        for nest in (observation, action):
+            if len(leaves(nest)) < len(tree.flatten(nest)):
+                raise MatineeError(
+                    f"Two leaves share a path among {[*leaves(nest)]}. Rename a key."
+                )
         if not leaves(self.visible):
             raise MatineeError("The policy would see nothing: no observation leaf is left for it.")
         if not any(math.prod(leaf.shape) for leaf in leaves(action).values()):

@@ -11,7 +11,7 @@ import numpy as np
 import tree
 
 from .errors import MatineeError
-from .specs import CHOICE, MASK, OPTIONS, Tree, join, map_leaves, stored_dtype, zeros
+from .specs import CHOICE, MASK, OPTIONS, Category, Tree, join, map_leaves, stored_dtype, zeros
 
 
 def conform(
@@ -30,7 +30,12 @@ def conform(
     if isinstance(spec, dict):
         if CHOICE in spec and not isinstance(value, Mapping):
             options = list(zeros(spec[OPTIONS]))
-            options[value[0]] = value[1]
+            is_pair = isinstance(value, tuple | list) and len(value) == 2
+            if not is_pair or np.ndim(value[0]) or value[0] not in range(len(options)):
+                raise MatineeError(
+                    f"{path} should be an index below {len(options)} and a value, not {value!r}."
+                )
+            options[int(value[0])] = value[1]
             value = {CHOICE: value[0], OPTIONS: options}
         if not isinstance(value, Mapping):
             raise MatineeError(f"{path} should be a dict of {list(spec)}, not {_describe(value)}.")
@@ -64,7 +69,14 @@ def conform_mask(mask: Any, size: int, batch: tuple[int, ...] = (), xp: ModuleTy
 
     `mask` is that array already, or a tree with an array per branch in the action's order.
     """
-    parts = [xp.asarray(x).reshape(*batch, -1) for x in tree.flatten(mask) if x is not None]
+    given = [x for x in tree.flatten(mask) if x is not None]
+    if batch and not any(np.ndim(x) for x in given):  # nested lists, with the batch outermost
+        given = [mask]
+    arrays = [xp.asarray(x) for x in given]
+    for array in arrays:
+        if array.shape[: len(batch)] != batch:
+            raise MatineeError(f"The {MASK} has the shape {array.shape}, in a batch of {batch}.")
+    parts = [array.reshape(*batch, -1) for array in arrays]
     width = sum(part.shape[-1] for part in parts)
     if width != size:
         raise MatineeError(
@@ -88,7 +100,9 @@ def pick_lane(spec: Tree, actions: Tree, lane: int) -> Any:
     if isinstance(spec, tuple):
         return tuple(pick_lane(part, actions[i], lane) for i, part in enumerate(spec))
     # Gymnasium wants a 0-dimensional array for a scalar Box, and a NumPy integer for a Discrete.
-    return actions[lane] if hasattr(spec, "sizes") else actions[lane, ...]
+    return (
+        actions[lane] if isinstance(spec, Category) and spec.dtype != "bool" else actions[lane, ...]
+    )
 
 
 def _describe(value: Any) -> str:

@@ -1,0 +1,102 @@
+"""dm_env environments, and dm_control's suite, behind Gymnasium's interface."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any
+
+import gymnasium
+import numpy as np
+import tree
+from gymnasium import spaces
+
+from ..utils.errors import MatineeError, require, unknown
+from ..utils.specs import join
+from .declare import DECLARATIONS
+from .host import MASK_METHOD
+from .single import DISCOUNT
+
+
+def make(name: str, unlimited: bool = False, **env_args: Any) -> Any:
+    """The suite's task "domain-task". If `unlimited`, it has no time limit of its own."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="glfw")  # only rendering needs a display
+        suite = require("dm_control.suite", "dm_control")
+    tasks = {f"{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
+    if name not in tasks:
+        raise unknown("dm_control task", name, tasks)
+    # Some tasks draw their very model at random, and all lanes must get the same one.
+    options = {"random": 0, **env_args.pop("task_kwargs", {})}
+    if unlimited:
+        options["time_limit"] = math.inf
+    return suite.load(*tasks[name], task_kwargs=options, **env_args)
+
+
+class FromDmEnv(gymnasium.Env):
+    """A dm_env environment. Its discount travels in `info`, and terminates if it ends on 0."""
+
+    render_mode = "rgb_array"
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._action_spec = env, env.action_spec()
+        self.observation_space = _space(env.observation_spec(), "observation")
+        self.action_space = _space(self._action_spec, "action")
+        for name in (*DECLARATIONS, MASK_METHOD):
+            if hasattr(env, name):
+                setattr(self, name, getattr(env, name))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        # dm_env has no seeding. These are the generators of dm_control's suite and composer.
+        task = getattr(self._env, "task", None)
+        for generator in (getattr(task, "random", None), getattr(self._env, "random_state", None)):
+            if seed is not None and isinstance(generator, np.random.RandomState):
+                generator.seed(seed % 2**32)
+        return self._env.reset().observation, {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if tree.is_nested(self._action_spec):  # back into lists and named tuples
+            parts = dict(tree.flatten_with_path(action))
+            action = tree.map_structure_with_path(lambda path, _: parts[path], self._action_spec)
+        step = self._env.step(action)
+        if np.size(step.discount) != 1 or step.discount is None or not 0 <= step.discount <= 1:
+            raise MatineeError(f"A discount must be a number from 0 to 1, not {step.discount!r}.")
+        discount, last = np.asarray(step.discount).item(), bool(step.last())
+        return step.observation, step.reward, last and not discount, last, {DISCOUNT: discount}
+
+    def render(self) -> Any:
+        if not hasattr(self._env, "physics"):
+            raise MatineeError("Of dm_env environments, only dm_control's can be rendered.")
+        physics = self._env.physics
+        try:
+            return physics.render(camera_id=0 if physics.model.ncam else -1)
+        except (RuntimeError, require("mujoco", "dm_control").FatalError) as error:
+            raise MatineeError(
+                "MuJoCo cannot render here. Without a display, install EGL or OSMesa, and set the "
+                f"environment variable MUJOCO_GL to egl or osmesa. It said: {error}"
+            ) from error
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _space(spec: Any, path: str) -> spaces.Space:
+    if isinstance(spec, Mapping):
+        return spaces.Dict({key: _space(part, join(path, key)) for key, part in spec.items()})
+    if isinstance(spec, tuple | list):
+        return spaces.Tuple(_space(part, join(path, index)) for index, part in enumerate(spec))
+    kind, shape = spec.dtype.kind, spec.shape
+    if kind not in "fiub":
+        raise MatineeError(f"The spec at {path} is a {type(spec).__name__}, not numbers.")
+    if kind == "b":
+        return spaces.Box(0, 1, shape, spec.dtype)
+    if not hasattr(spec, "minimum"):
+        limits = (
+            (-np.inf, np.inf) if kind == "f" else attrgetter("min", "max")(np.iinfo(spec.dtype))
+        )
+        return spaces.Box(*limits, shape, spec.dtype)
+    low, high = (np.broadcast_to(bound, shape).copy() for bound in (spec.minimum, spec.maximum))
+    # dm_env has no spec for several choices at once, other than bounded whole numbers.
+    if hasattr(spec, "num_values") or (kind != "f" and path.startswith("action")):
+        return spaces.MultiDiscrete(high.astype(int) - low + 1, spec.dtype, start=low)
+    return spaces.Box(low, high, shape, spec.dtype)

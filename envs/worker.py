@@ -1,0 +1,88 @@
+"""The subprocess behind `WorkerLanes`. It must not import JAX, which is slow and claims devices."""
+
+import contextlib
+import os
+import pickle
+import threading
+import time
+import traceback
+import warnings
+from typing import IO, Any
+
+import gymnasium
+import numpy as np
+import psutil
+import tree
+
+from ..utils.errors import MatineeError
+from .frames import byte_views
+from .host import Endings
+from .make import single_lanes
+from .single import SingleLanes
+
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+class Worker:
+    """Each public method answers the request of that name."""
+
+    lanes: SingleLanes
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._cleanup = cleanup
+
+    def make(self, request: tuple[bytes, int]) -> Any:
+        recipe, num_envs = request
+        function, settings, registrations = pickle.loads(recipe)
+        gymnasium.registry.update(registrations)
+        # The modules that made these registrations may now be imported, and make them again.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        self.lanes = lanes = single_lanes(function, num_envs, settings)
+        self._cleanup.callback(lanes.close)
+        self._views = byte_views([*lanes.successor.arrays, lanes.discount], slice(None))
+        self._is_nested = tree.is_nested(lanes.spec.action)
+        return lanes.spec
+
+    def seed(self, seeds: list[int]) -> tuple[Any, list[np.ndarray]]:
+        self.lanes.seed(seeds)
+        return ..., self.lanes.start.arrays
+
+    def restart(self, lanes: list[int]) -> tuple[Any, list[np.ndarray]]:
+        self.lanes.restart(lanes)
+        return lanes, [array[lanes] for array in self.lanes.start.arrays]
+
+    def advance(self, columns: list[Any]) -> tuple[list[bytes], Endings]:
+        structure = self.lanes.spec.action
+        action = tree.unflatten_as(structure, columns) if self._is_nested else columns[0]
+        endings = self.lanes.advance(action)
+        return [view.tobytes() for view in self._views], endings
+
+    def render(self, _: None) -> np.ndarray:
+        return self.lanes.render()
+
+
+def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
+    """Answer requests until the parent closes the pipes."""
+    threading.Thread(target=_leave_after, args=[parent], daemon=True).start()
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError, OSError), replies:
+        worker = Worker(cleanup)
+        while True:
+            command, request = pickle.load(requests)
+            try:
+                reply = True, getattr(worker, command)(request)
+            except MatineeError as error:
+                reply = False, str(error)
+            except Exception as error:
+                reply = False, f"{error!r}\n\n{traceback.format_exc()}"
+            replies.write(pickle.dumps(reply))
+            replies.flush()
+
+
+def _leave_after(parent: int) -> None:
+    """End this process once the parent is dead, even if an environment is stuck in a step."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # for the environments to close, if they still can
+    os._exit(1)

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import tree
+from gym_toys import pairs, play
+
+from matinee import MatineeError, make_env
+from matinee.utils import Category, Real
+
+dm_env = pytest.importorskip("dm_env")
+specs = pytest.importorskip("dm_env.specs")
+
+
+class Scripted(dm_env.Environment):
+    """Counts steps in one reused array, and gives the (is last, discount) pairs of `script`."""
+
+    def __init__(self, script, action_spec=None):
+        self.script, self.count, self.actions = iter(script), np.zeros(()), []
+        self._action_spec = action_spec or specs.DiscreteArray(2)
+
+    def observation_spec(self):
+        return specs.Array((), float)
+
+    def action_spec(self):
+        return self._action_spec
+
+    def reset(self):
+        self.count[...] = 0
+        return dm_env.restart(self.count)
+
+    def step(self, action):
+        self.count += 1
+        self.actions.append(action)
+        last, discount = next(self.script)
+        kind = dm_env.StepType.LAST if last else dm_env.StepType.MID
+        return dm_env.TimeStep(kind, 1.0, discount, self.count)
+
+
+def test_p5_endings_and_discounts():
+    script = [(True, 1.0), (True, 0.0), (False, 0.0), (False, 0.5), (True, 0.25)]
+    history = play(make_env(Scripted(script)), 5)
+    assert [(step.ended[0], step.discount[0]) for _, step in history] == script
+    assert pairs(history) == [(0, 1), (0, 1), (0, 1), (1, 2), (2, 3)]
+    assert all(step.reward == [1] and not step.scalars for _, step in history)
+
+
+def test_nested_actions_arrive_in_their_own_containers_and_types():
+    action_spec = {
+        "gears": [specs.DiscreteArray(3), specs.BoundedArray((2,), np.int8, [0, -1], 1)],
+        "push": specs.BoundedArray((), np.float64, -1, 2),
+    }
+    lanes = make_env(env := Scripted([(False, 1.0)], action_spec))
+    assert lanes.spec.action == {
+        "gears": (Category(3), Category([2, 3], start=[0, -1], dtype="int8")),
+        "push": Real((), -1, 2, "float64"),
+    }
+    play(lanes, 1)
+    (action,) = env.actions
+    assert isinstance(action["gears"], list)
+    for spec, value in zip(tree.flatten(action_spec), tree.flatten(action), strict=True):
+        spec.validate(value)
+
+
+def test_strings_and_impossible_discounts_are_refused():
+    with pytest.raises(MatineeError, match="action/say is a StringArray"):
+        make_env(Scripted([], {"say": specs.StringArray(())}))
+    with pytest.raises(MatineeError, match="discount must be"):
+        play(make_env(Scripted([(False, np.nan)])), 1)
+
+
+@pytest.fixture
+def suite():
+    return pytest.importorskip("dm_control.suite")
+
+
+class TestDmControl:
+    def test_lanes_equal_the_suite_itself_scalar_leaves_included(self, suite):
+        lanes = make_env("dm_control:walker-stand", 2)
+        assert lanes.spec.observation["height"].shape == ()
+        history = play(lanes, 3, seeds=[4, 5])
+        env = suite.load("walker", "stand", {"random": 5})
+        env.reset()
+        for _, step in history:
+            expected = env.step(np.zeros(6))
+            assert step.reward[1] == np.float32(expected.reward) != step.reward[0]
+            for name, value in expected.observation.items():
+                np.testing.assert_array_equal(step.observation[name][1], np.float32(value))
+
+    @pytest.mark.parametrize("limit, length", [(None, 1000), (1003, 1003)])
+    def test_the_time_limit_truncates(self, suite, limit, length):
+        history = play(make_env("dm_control:cartpole-swingup", max_episode_steps=limit), 1004)
+        assert [time for time, (_, step) in enumerate(history, 1) if step.ended] == [length]
+        assert all(step.discount == 1 for _, step in history)
+
+    def test_an_unknown_task_gets_a_suggestion(self, suite):
+        with pytest.raises(MatineeError, match="Did you mean 'cartpole-swingup'"):
+            make_env("dm_control:cartpole_swingup")

@@ -1,0 +1,153 @@
+"""Tiny Gymnasium environments whose every value is known."""
+
+import copy
+import os
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from matinee.utils.specs import zeros
+
+
+class Counter(gymnasium.Env):
+    """Observes 0, 1, ..., `length`, with reward 1. `ending` names the flags of the last step."""
+
+    observation_space = spaces.Box(0, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, ending="truncated", in_place=False):
+        self.length, self.ending, self.in_place = length, ending, in_place
+        self.count = np.zeros(1, np.float32)
+        self.closed = False
+
+    def observe(self):
+        return self.count if self.in_place else self.count.copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count[:] = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.count += 1
+        over = bool(self.count[0] >= self.length)
+        flags = [over and self.ending in (flag, "both") for flag in ("terminated", "truncated")]
+        info = {"is_success": True, "terms": {"speed": 2.5}, "note": "text"} if over else {}
+        return self.observe(), 1.0, *flags, info
+
+    def close(self):
+        self.closed = True
+
+
+class Sampler(gymnasium.Env):
+    """Observes samples of any space, refuses actions outside another, and keeps both."""
+
+    def __init__(self, observation_space, action_space, length=3):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.length, self.observations, self.actions = length, [], []
+
+    def observe(self):
+        self.observations.append(self.observation_space.sample())
+        return self.observations[-1]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
+        self.actions.append(action)
+        self.steps += 1
+        return self.observe(), 0.0, False, self.steps >= self.length, {}
+
+
+class Masked(gymnasium.Env):
+    """Four actions, of which step t allows t and t + 1 (modulo 4); any other raises.
+
+    `source` is where the mask is: "observation", "info" or "method". The mask is empty on the
+    final observation and at the step `empty_at`.
+    """
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, source="info", length=3, empty_at=None):
+        self.source, self.length, self.empty_at = source, length, empty_at
+        parts = {"time": spaces.Box(0, length, ())}
+        if source == "observation":
+            parts["action_mask"] = spaces.MultiBinary(4)
+        if source == "method":
+            self.action_masks = self.allowed
+        self.observation_space = spaces.Dict(parts)
+
+    def allowed(self):
+        is_open = self.time not in (self.length, self.empty_at)
+        return (np.roll([1, 1, 0, 0], self.time) * is_open).astype(np.int8)
+
+    def observe(self):
+        observation, info = {"time": np.array(self.time, np.float32)}, {}
+        if self.source != "method":
+            (info if self.source == "info" else observation)["action_mask"] = self.allowed()
+        return observation, info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.allowed()[action], f"action {action} is not allowed at step {self.time}"
+        self.time += 1
+        observation, info = self.observe()
+        return observation, float(action == self.time % 4), self.time >= self.length, False, info
+
+
+class Faulty(Counter):
+    """The copy seeded with `seed` goes wrong once, at its step `at`, in the way `fault` names."""
+
+    def __init__(self, fault, at=2, seed=1, **settings):
+        super().__init__(**settings)
+        self.fault, self.at, self.faulty_seed, self.steps = fault, at, seed, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        if self.steps == self.at and self.faulty_seed in (None, self.np_random_seed):
+            match self.fault:
+                case "observation":
+                    observation = np.full(1, np.nan, np.float32)
+                case "reward":
+                    reward = np.inf
+                case "raise":
+                    raise RuntimeError("the gearbox jammed")
+                case "exit":
+                    os._exit(7)
+                case "hang":
+                    print("hanging", flush=True)
+                    time.sleep(600)
+        return observation, reward, *rest
+
+
+def play(lanes, steps, act=None, seeds=None):
+    """Each step as (the observation acted on, the `Step`), copied. `act` maps a mask to actions."""
+    observation, mask = lanes.reset(seeds or list(range(lanes.num_envs)))
+    history = []
+    for _ in range(steps):
+        before = copy.deepcopy(observation)
+        step = lanes.step(act(mask) if act else zeros(lanes.spec.action, lanes.num_envs))
+        history.append((before, copy.deepcopy(step)))
+        observation, mask = step.observation, step.mask
+    return history
+
+
+def pairs(history, lane=0):
+    """One lane's valid transitions of a one-number observation, as (before, after)."""
+    return [
+        (before[lane].item(), step.next_observation[lane].item())
+        for before, step in history
+        if step.valid[lane]
+    ]
