@@ -16,7 +16,7 @@ from ..utils.specs import MASK, EnvSpec, Tree, branch_sizes, leaves, map_leaves
 from ..utils.values import conform, conform_mask
 from .declare import declare
 from .lanes import EMPTY_MASK, CompiledLanes, Step, faults
-from .packing import Packing
+from .packing import Packing, as_arrays
 from .settings import EnvSettings
 from .spaces import from_space, from_spaces
 
@@ -73,7 +73,7 @@ class JaxLanes(CompiledLanes):
         self.max_episode_steps = check("max_episode_steps", limit, Count | None)
 
         key = jax.eval_shape(jax.random.key, 0)
-        state, _, mask = _trace("reset", lambda key: self._read_start(env.reset(key)), key)
+        state, _, mask = _trace("reset", self._begin, key, None)
         self.spec = declare(_spec(env, masked=mask is not None), settings, env)
         self._packing = Packing.of(state)
         self._settle_types(key)
@@ -109,7 +109,7 @@ class JaxLanes(CompiledLanes):
         return picture
 
     def _settle_types(self, key: jax.ShapeDtypeStruct) -> None:
-        """Widen the state's types until a step keeps them, and check all else that it returns."""
+        """Widen the state's types until they stay the same, and check all else that is returned."""
         action = map_leaves(
             lambda _, leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.int32), self.spec.action
         )
@@ -117,16 +117,20 @@ class JaxLanes(CompiledLanes):
         while previous != self._packing:
             previous = self._packing
             state = previous.structure.unflatten(previous.leaves)
-            # Through a new function each time, since JAX caches traces by function.
-            state, _ = _trace("step", functools.partial(self._transition), key, state, action)
-            self._packing = previous.widened(state)
-        jax.eval_shape(self._start, key)
+            stepped, _ = _trace("step", self._transition, key, state, action)
+            restarted, *_ = _trace("restart", self._begin, key, state)
+            self._packing = previous.widened(stepped).widened(restarted)
+        _trace("reset", self._start, key)
 
-    def _read_start(self, result: Any) -> tuple[Tree, Tree, Any]:
+    def _begin(self, key: jax.Array, last: Tree) -> tuple[Tree, Tree, Any]:
+        """The state, observation and mask of a new episode, as the environment gives them."""
+        env: Any = self.env
+        carries_over = last is not None and hasattr(env, "restart")
+        result = env.restart(key, last) if carries_over else env.reset(key)
         if not isinstance(result, tuple) or len(result) not in (2, 3):
             raise MatineeError("reset must return (state, observation), and optionally info.")
         state, observation, info = (*result, {})[:3]
-        return state, observation, self._find_mask(state, observation, info)
+        return as_arrays(state), observation, self._find_mask(state, observation, info)
 
     def _find_mask(self, state: Tree, observation: Tree, info: Any) -> Any:
         if not isinstance(info, Mapping):
@@ -148,18 +152,15 @@ class JaxLanes(CompiledLanes):
         return observation, conform_mask(mask, sum(branch_sizes(self.spec.action)), xp=jnp)
 
     def _start(self, key: jax.Array, last: Tree = None) -> tuple[Tree, Tree, jax.Array]:
-        if last is not None and hasattr(self.env, "restart"):
-            result = self.env.restart(key, self._packing.unpack(last["arrays"]))
-        else:
-            result = self.env.reset(key)
-        state, observation, mask = self._read_start(result)
+        state, observation, mask = self._begin(key, last)
         observation, mask = self._conform(observation, mask)
         fault = self._fault(observation, mask, decides=True)
         state = {"arrays": self._packing.pack(state), "steps": -fault}
         return state, jax.tree.map(_finite, observation), mask
 
     def _restart(self, key: jax.Array, last: Tree) -> tuple[Tree, Tree, jax.Array]:
-        return self._start(jax.random.fold_in(key, _RESET_STREAM), last)
+        inner = self._packing.unpack(last["arrays"])
+        return self._start(jax.random.fold_in(key, _RESET_STREAM), inner)
 
     def _transition(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
         """One step of the environment as it reports it, before the time limit and the guards."""
@@ -175,7 +176,7 @@ class JaxLanes(CompiledLanes):
         observation, mask = self._conform(observation, self._find_mask(state, observation, info))
         terminated = _scalar("terminated", terminated, bool)
         others = leaves({name: x for name, x in info.items() if name not in (MASK, "truncated")})
-        return state, Step(
+        return as_arrays(state), Step(
             observation=observation,
             mask=mask,
             reward=_scalar("reward", reward, jnp.float32),

@@ -27,17 +27,17 @@ class Packing(NamedTuple):
 
     def widened(self, state: Tree) -> "Packing":
         """The packing that also holds `state`: a reset's 0 and a step's 0.5 make a float."""
-        if jax.tree.structure(state) != self.structure:
+        if (structure := jax.tree.structure(state)) != self.structure:
             raise MatineeError(
                 "The environment's state must keep its structure, but reset gives "
-                f"{self.structure} and step gives {jax.tree.structure(state)}."
+                f"{self.structure}, and later it is {structure}."
             )
         leaves = []
         for old, (path, new) in zip(self.leaves, jax.tree.leaves_with_path(state), strict=True):
             if old.shape != new.shape or _is_key(old) != _is_key(new):
                 raise MatineeError(
                     f"state{jax.tree_util.keystr(path)} is {old.dtype}{list(old.shape)} after "
-                    f"reset but {new.dtype}{list(new.shape)} after step. Make them agree."
+                    f"reset but {new.dtype}{list(new.shape)} later. Make them agree."
                 )
             dtype = old.dtype if _is_key(old) else jnp.result_type(old.dtype, new.dtype)
             leaves.append(jax.ShapeDtypeStruct(old.shape, dtype))
@@ -45,8 +45,8 @@ class Packing(NamedTuple):
 
     def pack(self, state: Tree) -> list[jax.Array]:
         return [
-            jax.random.key_data(x) if _is_key(leaf) else jnp.asarray(x, leaf.dtype)
-            for leaf, x in zip(self.leaves, self.structure.flatten_up_to(state), strict=True)
+            jax.random.key_data(x) if _is_key(leaf) else x.astype(leaf.dtype)
+            for leaf, x in zip(self.leaves, jax.tree.leaves(state), strict=True)
             if leaf.size
         ]
 
@@ -59,6 +59,17 @@ class Packing(NamedTuple):
             return jax.random.wrap_key_data(next(remaining)) if _is_key(leaf) else next(remaining)
 
         return self.structure.unflatten([restore(leaf) for leaf in self.leaves])
+
+
+def as_arrays(state: Tree) -> Tree:
+    """`state` with JAX arrays for its Python and NumPy numbers."""
+    try:
+        return jax.tree.map(jnp.asarray, state)
+    except TypeError as error:
+        raise MatineeError(
+            "The environment's state must hold only numbers and arrays, within dicts, tuples, "
+            f"lists or classes registered with JAX. {error}"
+        ) from error
 
 
 def _is_key(leaf: jax.ShapeDtypeStruct) -> bool:

@@ -1,0 +1,96 @@
+"""MuJoCo Playground environments, bare, with their domain randomisation."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..utils.errors import MatineeError, require, unknown
+from ..utils.settings import check
+from .brax import BraxEnv, State
+
+PRIVILEGED = "privileged_state"
+
+
+def make(name: str, randomize: bool = True, **env_args: Any) -> "PlaygroundEnv":
+    """The registered environment. `env_args` override its config, by keys such as "noise.level"."""
+    playground = require("mujoco_playground", "playground")
+    registry = playground.registry
+    known = [*playground.dm_control_suite.ALL_ENVS, *playground.locomotion.ALL_ENVS]
+    known += playground.manipulation.ALL_ENVS
+    if name not in known:
+        raise unknown("Playground environment", name, known)
+    has_robots = playground._src.mjx_env.MENAGERIE_PATH.exists()
+    if name not in playground.dm_control_suite.ALL_ENVS and not has_robots:
+        raise MatineeError(
+            f"{name} needs the robots of MuJoCo Menagerie. Let Playground download them once: "
+            f"python -c \"from mujoco_playground import registry; registry.load('{name}')\""
+        )
+    config = registry.get_default_config(name).lock()
+    try:
+        config.update_from_flattened_dict({"impl": "jax", **env_args})
+    except (KeyError, AttributeError, TypeError) as error:
+        raise MatineeError(f"The env_args do not fit the config of {name}: {error}") from error
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints a remark if there is none
+        randomizer = registry.get_domain_randomizer(name)
+    randomize = check("randomize", randomize, bool)
+    return PlaygroundEnv(registry.load(name, config), randomizer if randomize else None)
+
+
+def adapt(env: Any, randomizer: Callable[..., Any] | None = None) -> "PlaygroundEnv":
+    """From an `MjxEnv`, and optionally a function `(model, keys) -> (models, in_axes)`."""
+    return PlaygroundEnv(env, randomizer)
+
+
+class PlaygroundEnv(BraxEnv):
+    """An `MjxEnv` as a `JaxEnv`. Each lane draws its physics once, and keeps it in its state."""
+
+    def __init__(self, env: Any, randomizer: Callable[..., Any] | None) -> None:
+        if env.mjx_model.impl.value != "jax":
+            raise MatineeError(
+                f"MJX's {env.mjx_model.impl.value!r} implementation is not supported, since it "
+                "shares buffers between environments. Set impl='jax' in the environment's config."
+            )
+        self._randomizer = randomizer
+        config = env.unwrapped._config
+        super().__init__(env, config.get("episode_length", 1000), config.get("action_repeat", 1))
+        has_privileged = isinstance(spec := self.observation_spec, dict) and PRIVILEGED in spec
+        self.privileged = (PRIVILEGED,) if has_privileged else ()
+
+    def reset(self, key: jax.Array) -> tuple[State, Any]:
+        if self._randomizer is None:
+            return self._start(key, {})
+        keys = jax.random.split(key)
+        models, in_axes = self._randomizer(self.env.mjx_model, jax.random.key_data(keys[1:]))
+        leaves, structure = jax.tree.flatten(models)
+        axes = enumerate(structure.flatten_up_to(in_axes))
+        return self._start(keys[0], {i: leaves[i].squeeze(a) for i, a in axes if a is not None})
+
+    def render(self, state: State) -> np.ndarray:
+        return self.env.render(state.inner)
+
+    def _reset_inner(self, key: jax.Array, model: dict[int, jax.Array]) -> Any:
+        with self._using(model):
+            return self.env.reset(key)
+
+    def _step_inner(self, inner: Any, action: jax.Array, model: dict[int, jax.Array]) -> Any:
+        with self._using(model):
+            return self.env.step(inner, action)
+
+    @contextlib.contextmanager
+    def _using(self, model: dict[int, jax.Array]) -> Iterator[None]:
+        """Swap leaves of the environment's model, by the attribute that Playground itself swaps."""
+        if not model:
+            yield
+            return
+        bare = self.env.unwrapped
+        original = bare._mjx_model
+        leaves, structure = jax.tree.flatten(original)
+        bare._mjx_model = structure.unflatten([model.get(i, x) for i, x in enumerate(leaves)])
+        try:
+            yield
+        finally:
+            bare._mjx_model = original
