@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Any
 
 import gymnasium
@@ -91,10 +90,9 @@ def _space(spec: Any, path: str) -> spaces.Space:
     if kind == "b":
         return spaces.Box(0, 1, shape, spec.dtype)
     if not hasattr(spec, "minimum"):
-        limits = (
-            (-np.inf, np.inf) if kind == "f" else attrgetter("min", "max")(np.iinfo(spec.dtype))
-        )
-        return spaces.Box(*limits, shape, spec.dtype)
+        if kind == "f":
+            return spaces.Box(-np.inf, np.inf, shape, spec.dtype)
+        return spaces.Box(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max, shape, spec.dtype)
     low, high = (np.broadcast_to(bound, shape).copy() for bound in (spec.minimum, spec.maximum))
     # dm_env has no spec for several choices at once, other than bounded whole numbers.
     if hasattr(spec, "num_values") or (kind != "f" and path.startswith("action")):

@@ -43,7 +43,8 @@ class PoolLanes(VectorLanes):
         owned: bool,
         rebuild: Callable[..., Any] | None = None,
     ) -> None:
-        if not isinstance(pool, VectorEnv) or pool.is_async or pool.config["max_num_players"] > 1:
+        is_gymnasium = isinstance(pool, VectorEnv)
+        if not is_gymnasium or pool.is_async or pool.config["max_num_players"] > 1:
             raise MatineeError(
                 "An EnvPool must have the Gymnasium interface, one player, and no batch_size."
             )

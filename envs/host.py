@@ -1,6 +1,5 @@
 """What all host lanes share: their arrays, the guards, and the handling of endings."""
 
-import numbers
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -154,7 +153,7 @@ def episode_scalars(info: Mapping[Any, Any], path: str = "") -> dict[str, float]
             value = value.item()
         if isinstance(value, Mapping):
             found |= episode_scalars(value, join(path, key))
-        elif isinstance(value, numbers.Real) and -1e38 < value < 1e38:  # as float32 holds
+        elif isinstance(value, int | float) and -1e38 < value < 1e38:  # as float32 holds
             found[join(path, key)] = float(value)
     return found
 

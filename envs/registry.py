@@ -53,7 +53,8 @@ def _portable(registration: Registration) -> Registration:
     """A registration that another process can use: one that does not refer to `__main__`."""
     entry_point = registration.entry_point
     if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
-        return dataclasses.replace(registration, entry_point=load_env_creator(entry_point))
+        creator: Any = load_env_creator(entry_point)
+        return dataclasses.replace(registration, entry_point=creator)
     return registration
 
 

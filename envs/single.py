@@ -115,11 +115,12 @@ def _find_mask(spec: EnvSpec, envs: Sequence[gymnasium.Env]) -> str | None:
         return "observation"
     if not branch_sizes(spec.action):
         return None
-    if envs[0].has_wrapper_attr(MASK_METHOD) and callable(envs[0].get_wrapper_attr(MASK_METHOD)):
-        return "method"
     # Every lane is reset, so that none has a different history from the others.
     infos = [_reset(env, 0)[1] for env in envs]
-    return "info" if MASK in infos[0] else None
+    if MASK in infos[0]:
+        return "info"
+    has_name = envs[0].has_wrapper_attr(MASK_METHOD)
+    return "method" if has_name and callable(envs[0].get_wrapper_attr(MASK_METHOD)) else None
 
 
 def _reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:

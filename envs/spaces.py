@@ -78,13 +78,13 @@ def _guess_image(shape: Shape, low: Any, high: Any, dtype: str) -> Image | None:
     scale = float(np.max(high))
     usual_range = not np.any(low) and np.min(high) == scale and scale in (1, 255)
     if len(shape) == 2:
-        channels_first, sides = False, shape
+        channels_first, sides = False, list(shape)
         plausible = dtype == "uint8" and usual_range and scale == 255
     else:
         first, middle, last = shape
         # Two equal neighbours are the sides, however many channels there are.
         channels_first = first != middle and (middle == last or first < last)
-        sides = shape[1:] if channels_first else shape[:2]
+        sides = [middle, last if channels_first else first]
         plausible = dtype == "uint8" or usual_range
     if plausible and min(sides) >= _SHORTEST_SIDE[len(shape)]:
         return Image(shape, dtype, channels_first, scale)

@@ -42,10 +42,10 @@ class VectorLanes(GuardedLanes):
         spec = from_spaces(env.single_observation_space, env.single_action_space)
         self._mask_source = "observation" if spec.masked else None
         if not spec.masked and branch_sizes(spec.action):
-            if self._holder(MASK_METHOD) or self._parts_have(MASK_METHOD):
-                self._mask_source = "method"
-            elif MASK in self.reset_all([0] * env.num_envs)[1]:
+            if MASK in self.reset_all([0] * env.num_envs)[1]:
                 self._mask_source = "info"
+            elif self._holder(MASK_METHOD) or self._parts_have(MASK_METHOD):
+                self._mask_source = "method"
         spec = dataclasses.replace(spec, masked=self._mask_source is not None)
         own = SimpleNamespace(**{name: self._attribute(name) for name in DECLARATIONS})
         super().__init__(declare(spec, settings, own), env.num_envs)

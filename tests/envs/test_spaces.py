@@ -107,6 +107,7 @@ def assert_holds(space, batch, lane, value):
         np.testing.assert_allclose(batch[lane], np.float64(value), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*Casting input")  # SyncVectorEnv unpacks scalar Boxes so
 @pytest.mark.parametrize("vectorised", [False, True])
 @settings(max_examples=60)
 @given(observation_space=any_space, action_space=any_space)
