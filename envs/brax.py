@@ -1,5 +1,6 @@
 """Brax environments, bare: its own wrappers lose the last observation and replay one start."""
 
+import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -14,16 +15,34 @@ _TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 
 
 def make(name: str, **env_args: Any) -> "BraxEnv":
-    """The registered environment. `env_args` go to its constructor, such as `backend="mjx"`."""
+    """The registered environment. `env_args` go to its constructor; `backend` defaults to "mjx"."""
     envs = require("brax.envs", "brax")
     if name not in envs._envs:
         raise unknown("Brax environment", name, envs._envs)
-    return BraxEnv(envs.get_environment(name, **env_args))
+    # Brax's other backends are no longer maintained, and fail on MuJoCo 4.
+    if "backend" in inspect.signature(envs._envs[name]).parameters:
+        env_args.setdefault("backend", "mjx")
+    try:
+        env = envs.get_environment(name, **env_args)
+    except ValueError as error:
+        raise MatineeError(
+            f"Brax cannot make {name} with {env_args=}. {error} "
+            "Its backends are mjx, generalized, spring and positional."
+        ) from error
+    return adapt(env)
 
 
 def adapt(env: Any) -> "BraxEnv":
     """From an environment such as `brax.envs.get_environment` returns."""
-    return BraxEnv(env)
+    try:
+        return BraxEnv(env)
+    except AttributeError as error:
+        if "MjModel" not in str(error):
+            raise
+        raise MatineeError(
+            f"Brax's {env.backend!r} backend does not work with this MuJoCo ({error}). "
+            'Use backend="mjx", or run: pip install "mujoco<4" "mujoco-mjx<4"'
+        ) from error
 
 
 class State(NamedTuple):

@@ -129,7 +129,8 @@ class JaxLanes(CompiledLanes):
         result = env.restart(key, last) if carries_over else env.reset(key)
         if not isinstance(result, tuple) or len(result) not in (2, 3):
             raise MatineeError("reset must return (state, observation), and optionally info.")
-        state, observation, info = (*result, {})[:3]
+        state, observation = result[:2]
+        info = result[2] if len(result) == 3 else {}
         return as_arrays(state), observation, self._find_mask(state, observation, info)
 
     def _find_mask(self, state: Tree, observation: Tree, info: Any) -> Any:

@@ -41,7 +41,10 @@ def make(name: str, randomize: bool = True, **env_args: Any) -> "PlaygroundEnv":
 
 
 def adapt(env: Any, randomizer: Callable[..., Any] | None = None) -> "PlaygroundEnv":
-    """From an `MjxEnv`, and optionally a function `(model, keys) -> (models, in_axes)`."""
+    """From an `MjxEnv`, and optionally a function `(model, keys) -> (models, in_axes)`.
+
+    As in Playground's own randomisers, `in_axes` is 0 for each leaf that varies, and else None.
+    """
     return PlaygroundEnv(env, randomizer)
 
 
@@ -65,9 +68,9 @@ class PlaygroundEnv(BraxEnv):
             return self._start(key, {})
         keys = jax.random.split(key)
         models, in_axes = self._randomizer(self.env.mjx_model, jax.random.key_data(keys[1:]))
-        leaves, structure = jax.tree.flatten(models)
-        axes = enumerate(structure.flatten_up_to(in_axes))
-        return self._start(keys[0], {i: leaves[i].squeeze(a) for i, a in axes if a is not None})
+        varies = jax.tree.leaves(jax.tree.map(lambda _, axis: axis == 0, models, in_axes))
+        varied = {i: x[0] for i, x in enumerate(jax.tree.leaves(models)) if varies[i]}
+        return self._start(keys[0], varied)
 
     def render(self, state: State) -> np.ndarray:
         return self.env.render(state.inner)
@@ -89,7 +92,8 @@ class PlaygroundEnv(BraxEnv):
         bare = self.env.unwrapped
         original = bare._mjx_model
         leaves, structure = jax.tree.flatten(original)
-        bare._mjx_model = structure.unflatten([model.get(i, x) for i, x in enumerate(leaves)])
+        swapped = [model.get(i, x) for i, x in enumerate(leaves)]
+        bare._mjx_model = jax.tree.unflatten(structure, swapped)
         try:
             yield
         finally:

@@ -91,7 +91,7 @@ def _observe(state: State) -> dict[str, Any]:
     }
 
 
-def _draw_house(canvas: Canvas, centre: np.ndarray) -> None:
+def _draw_house(canvas: Canvas, centre: Any) -> None:
     canvas.box(centre - (0, 0.03), (0.08, 0.07), PAPER)
     canvas.box(centre - (0, 0.06), (0.02, 0.04), INK)
     for side in (-1, 1):

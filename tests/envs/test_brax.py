@@ -51,11 +51,20 @@ def test_mistakes_are_named():
         make_env("brax:Hopper")
     with pytest.raises(MatineeError, match="without its EpisodeWrapper"):
         make_env(envs.Wrapper(envs.training.EpisodeWrapper(Counter(), 10, 1)))
+    with pytest.raises(MatineeError, match="cannot make swimmer"):
+        make_env("brax:swimmer", env_args={"backend": "spring"})
+
+
+def test_a_backend_that_mujoco_has_outgrown_is_explained():
+    if hasattr(pytest.importorskip("mujoco").MjModel, "geom_solmix"):
+        pytest.skip("this MuJoCo still serves Brax's own backends")
+    with pytest.raises(MatineeError, match="mujoco<4"):
+        make_env("brax:inverted_pendulum", env_args={"backend": "spring"})
 
 
 @pytest.mark.slow
 def test_a_real_pendulum_falls_over_and_starts_again():
-    lanes = make_env("brax:inverted_pendulum", env_args={"backend": "spring"})
+    lanes = make_env("brax:inverted_pendulum")
     assert (lanes.spec.observation, lanes.spec.action) == (Real((4,)), Real((1,), -1, 1))
     _, step = play(lanes, always(np.ones(1)), 30)
     fallen = np.abs(step.next_observation[..., 1]) > 0.2
