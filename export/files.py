@@ -1,0 +1,81 @@
+"""Writing a policy to a checked ONNX file."""
+
+import dataclasses
+import os
+import uuid
+from pathlib import Path
+
+import jax
+
+from ..agents.policy import Policy
+from ..utils.errors import MatineeError
+from .agreement import check_agreement
+from .behaviour import Engine, check_engine
+from .checker import unity_faults
+from .forms import Form, GenericForm
+from .unity import UnityForm
+
+
+def to_onnx(
+    policy: Policy,
+    path: str | os.PathLike[str],
+    *,
+    unity: bool = False,
+    engine: Engine | None = None,
+    sample: bool = False,
+    check: bool = True,
+) -> Path:
+    """Write `policy` as one file that takes raw observations and gives ready actions.
+
+    Args:
+        unity: Write the form that Unity ML-Agents loads.
+        engine: The game's inference engine, which a policy with entity sets must be told.
+        sample: Add sampled actions to the generic form. Unity's always has them.
+        check: First compare the model with the policy in ONNX Runtime, and with Unity's rules.
+
+    A file that is at `path` already stays as it is unless the export succeeds.
+    """
+    if not isinstance(policy, Policy):
+        raise MatineeError(
+            f"to_onnx takes a policy, such as run.policy or matinee.load(folder), "
+            f"not a {type(policy).__name__}."
+        )
+    check_engine(engine)
+    if engine is not None and not unity:
+        raise MatineeError(
+            "The engine matters only to Unity's form. Ask for that, or leave it out."
+        )
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        policy = _in_float32(policy)
+        form: Form = UnityForm(policy, engine) if unity else GenericForm(policy, sample)
+        model = form.build()
+        if check:
+            check_agreement(model, form, policy)
+    if check and unity:
+        faults = unity_faults(model, policy.spec, engine=engine, deterministic=True)
+        if faults:
+            raise MatineeError(" ".join(["Unity could not use this policy.", *faults]))
+    return _replace(Path(path), model.SerializeToString())
+
+
+def _in_float32(policy: Policy) -> Policy:
+    """On the host, too. Weights are kept in float32 whatever precision computes with them."""
+    network = policy.model.network.clone(precision="float32")
+    return type(policy)(dataclasses.replace(jax.device_get(policy.model), network=network))
+
+
+def _replace(path: Path, data: bytes) -> Path:
+    """Atomically, so that a game or a crash never finds half a file."""
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise MatineeError(
+            f"Cannot write {path}: {error.strerror}. Choose another path."
+        ) from error
+    return path
