@@ -1,5 +1,6 @@
 from . import agents as agents
 from . import envs as envs
+from . import export as export
 from . import networks as networks
 from . import training as training
 from . import utils as utils
