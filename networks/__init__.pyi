@@ -11,3 +11,4 @@ from .memory import Memory as Memory
 from .mlp import MLP as MLP
 from .mlp import orthogonal as orthogonal
 from .observation import ObservationEncoder as ObservationEncoder
+from .pooling import max_pool as max_pool

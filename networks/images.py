@@ -1,7 +1,8 @@
 """The built-in image encoders: plain convolution stacks, and the two residual networks."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -10,8 +11,13 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer, he_uniform, variance_scaling
 
 from ..utils.errors import MatineeError
-from .convolution import convolve, max_pool
+from .convolution import convolve
 from .mlp import Activation, activation_function
+from .pooling import max_pool
+
+# On a CPU, a batch is convolved in chunks of about this many pixels, whose activations fit the
+# cache, but of no fewer images than this, which the kernels' gradients sum over.
+_CHUNK_PIXELS, _CHUNK_IMAGES = 2**16, 16
 
 
 class ImageEncoder(nn.Module):
@@ -40,6 +46,20 @@ class ImageEncoder(nn.Module):
         images = jnp.asarray(images)
         return images.astype(jnp.float32) / 255 if images.dtype == jnp.uint8 else images * 1.0
 
+    @nn.nowrap
+    def _in_chunks(self, layers: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """`layers(x)`, for layers that treat each image alone. A symbolic batch is never split."""
+        batch = x.shape[0]
+        if self.is_initializing() or jax.default_backend() != "cpu" or not isinstance(batch, int):
+            return layers(x)
+        least = max(_CHUNK_IMAGES, _CHUNK_PIXELS // math.prod(x.shape[1:3]))
+        size = next((n for n in range(least, batch // 2) if batch % n == 0), None)
+        if size is None:
+            return layers(x)
+        loop = nn.scan(lambda _self, _, chunk: (None, layers(chunk)), variable_broadcast=True)
+        _, y = loop(self, None, x.reshape(-1, size, *x.shape[1:]))
+        return y.reshape(batch, *y.shape[2:])
+
 
 def _flatten(x: jax.Array) -> jax.Array:
     """In the order of channel, row, column, and to a size that the batch has no part in."""
@@ -62,16 +82,14 @@ class _PlainEncoder(ImageEncoder):
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
         x, activation = self._pixels(images), activation_function(self.activation)
-        for filters, side, stride in self.layers:
-            layer = nn.Conv(
-                filters,
-                (side, side),
-                stride,
-                "VALID",
-                kernel_init=he_uniform(),
-                conv_general_dilated=convolve,
-            )
-            x = activation(layer(x))
+        conv = functools.partial(nn.Conv, kernel_init=he_uniform(), conv_general_dilated=convolve)
+
+        def convolutions(x: jax.Array) -> jax.Array:
+            for filters, side, stride in self.layers:
+                x = activation(conv(filters, (side, side), stride, "VALID")(x))
+            return x
+
+        x = self._in_chunks(convolutions, x) if self.layers else x
         return activation(nn.Dense(self.width, kernel_init=he_uniform())(_flatten(x)))
 
 
@@ -142,11 +160,14 @@ class _ResidualEncoder(ImageEncoder):
                 x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
             return convolution("block", x.shape[-1], activation(x))
 
-        for filters in self.channels:
-            x = max_pool(convolution("stage", filters, x), self.pool_padding)
-            for _ in range(self.blocks):
-                x += half_block(half_block(x))
-        x = activation(x)
+        def stages(x: jax.Array) -> jax.Array:
+            for filters in self.channels:
+                x = max_pool(convolution("stage", filters, x), 3, 2, self.pool_padding)
+                for _ in range(self.blocks):
+                    x += half_block(half_block(x))
+            return x
+
+        x = activation(stages(x) if self.batch_norm else self._in_chunks(stages, x))
         x = x.mean((1, 2)) if self.global_pool else _flatten(x)
         x = nn.Dense(self.width, **self._initialisers("dense", x.shape[-1]))(x)
         return nn.relu(x) if self.final_relu else x

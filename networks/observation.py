@@ -12,11 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..utils.errors import MatineeError
-from ..utils.specs import Category, Entities, Image, Leaf, Tree, find, flat, leaves, map_leaves
+from ..utils.specs import (
+    Category,
+    Entities,
+    Image,
+    Leaf,
+    Tree,
+    find,
+    flat,
+    join,
+    leaves,
+    map_leaves,
+)
 from ..utils.trees import batch_concat
 from .catalogue import modules_by_prefix
+from .convolution import fast_convolutions
 from .entities import EntityEncoder, real_rows
 from .images import ImageEncoder, default_image_encoder
+from .mlp import MLP
 
 # What a module's `__call__` may name its mode, and the value that means training.
 _TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
@@ -108,6 +121,11 @@ def _jobs(spec: Tree, modules: Mapping[str, nn.Module], width: int) -> list[_Job
                     f"{repr(prefix) if prefix else 'the observation'} has none. The observation "
                     f"is {spec}. Declare the leaf as {kind.__name__}, or choose another encoder."
                 )
+        if isinstance(module, MLP) and paths != (prefix,):
+            raise MatineeError(
+                f"An MLP takes one array, not the leaves {', '.join(paths)}. Give it one path, "
+                f"as in {{{paths[0]!r}: ...}}, or size the layers that follow with `hidden`."
+            )
         for path in paths:
             if free.pop(path, None) is None:
                 raise MatineeError(f"Two encoders are given for the leaf {path!r}. Keep one.")
@@ -125,7 +143,8 @@ def _jobs(spec: Tree, modules: Mapping[str, nn.Module], width: int) -> list[_Job
 
 
 def _name(path: str) -> str:
-    return "encoder" + "".join(f".{part}" for part in path.split("/") if part)
+    """Slashes separate the scopes of weights, so dots take their place."""
+    return join("encoder", path).replace(".", "..").replace("/", ".")
 
 
 def _subtree(nest: Tree, prefix: str) -> Tree:
@@ -169,10 +188,13 @@ def _one_hot(leaf: Category, value: jax.Array, dtype: Any) -> jax.Array:
 def _encode(module: nn.Module, inputs: Tree, batch: int, train: bool) -> jax.Array:
     parameters = inspect.signature(module.__call__).parameters
     mode = {name: train == value for name, value in _TRAINING.items() if name in parameters}
-    output = module(inputs, **mode)
+    with fast_convolutions():
+        output = module(inputs, **mode)
     is_float = isinstance(output, jax.Array) and jnp.issubdtype(output.dtype, jnp.floating)
     if not is_float or output.shape[:1] != (batch,):
-        found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", output)
+        found = jax.tree.map(
+            lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else x, output
+        )
         raise MatineeError(
             f"The encoder {type(module).__name__} must return one float array of the shape "
             f"[batch, ...], but for a batch of {batch} it returned {found}."
