@@ -46,13 +46,17 @@ class Loss(NamedTuple):
 class Agent(AgentSettings):
     """The shared parts. A new algorithm overrides `learn`, and perhaps `init` and `act`."""
 
-    def default_envs(self, spec: EnvSpec, wide: bool) -> int:
+    def default_envs(self, wide: bool) -> int:
         """How many environments to run. `wide` means JAX environments on an accelerator."""
         return 16
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         """The agent with every open setting chosen. The other methods expect this."""
         return self.with_defaults(rollout=128)
+
+    def batch_size(self, num_envs: int) -> int:
+        """Transitions per gradient step, which decides whether several CPU devices pay."""
+        return num_envs * (self.rollout or 1)
 
     def with_defaults(self, **defaults: Any) -> Self:
         """The agent with these values for the settings that are None."""
@@ -91,6 +95,10 @@ class Agent(AgentSettings):
     def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
         model = self.init_model(spec, key)
         return State(model, self._transformation(None).init(model.params), jnp.uint32(0))
+
+    def adopt(self, state: State, model: Model) -> State:
+        """A fresh `state` that starts from another run's weights and statistics."""
+        return state.replace(model=model)
 
     def noise(self, state: State, key: jax.Array, steps: int) -> jax.Array:
         """One lane's randomness for `act`, [steps, ...], drawn at once because that is cheaper."""

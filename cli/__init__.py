@@ -1,1 +1,5 @@
 """The `matinee` command."""
+
+from .program import main
+
+__all__ = ["main"]

@@ -1,0 +1,10 @@
+from .compiled_collector import collect as collect
+from .compiled_collector import start_lanes as start_lanes
+from .evaluation import Evaluation as Evaluation
+from .evaluation import evaluate as evaluate
+from .host_collector import HostCollector as HostCollector
+from .loading import load as load
+from .run import Run as Run
+from .run import resume as resume
+from .run import train as train
+from .settings import RunSettings as RunSettings

@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .specs import Category, EnvSpec, Leaf, Real, Tree, branch_sizes, flat, leaves, map_leaves
-
-# Simulators often write "no bound" as the largest float32.
-_UNBOUNDED = 1e30
+from .specs import (
+    UNBOUNDED,
+    Category,
+    EnvSpec,
+    Leaf,
+    Real,
+    Tree,
+    branch_sizes,
+    flat,
+    leaves,
+    map_leaves,
+)
 
 
 class Action(NamedTuple):
@@ -87,7 +95,7 @@ class ActionLayout:
 def _bounds(leaf: Real) -> np.ndarray:
     """[2, elements] float32, rounded inwards so that float64 bounds hold too."""
     exact = np.stack([flat(leaf, "low"), flat(leaf, "high")])
-    limit = _UNBOUNDED if np.dtype(leaf.dtype).kind == "f" else 2**31 - 2
+    limit = UNBOUNDED if np.dtype(leaf.dtype).kind == "f" else 2**31 - 2
     exact = np.where(np.abs(exact) > limit, np.copysign(np.inf, exact), exact)
     low, high = exact.astype(np.float32)
     low = np.where(low < exact[0], np.nextafter(low, high), low)

@@ -51,6 +51,8 @@ def check(name: str, value: Any, hint: Any) -> Any:
 
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
+    if isinstance(value, str) and value in ("none", "None") and _allows_none(hint):
+        return None
     try:
         result = _adapter(hint).validate_python(value)
     except pydantic.ValidationError as error:
@@ -71,6 +73,14 @@ def _adapter(hint: Any) -> Any:
 
     config = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
     return pydantic.TypeAdapter(hint, config=config)
+
+
+def _allows_none(hint: Any) -> bool:
+    return hint in (Any, type(None)) or any(map(_allows_none, _alternatives(hint)))
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    return () if typing.get_origin(hint) in (dict, tuple) else typing.get_args(hint)
 
 
 def _limits(hint: Any) -> list[str]:

@@ -61,7 +61,7 @@ class PPO(PPOSettings, Agent):
         }
         return cls(**published | settings)
 
-    def default_envs(self, spec: EnvSpec, wide: bool) -> int:
+    def default_envs(self, wide: bool) -> int:
         return 256 if wide else 16
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
@@ -74,6 +74,9 @@ class PPO(PPOSettings, Agent):
                 f"and a rollout of {rollout} give only {items} samples or sequences."
             )
         return agent
+
+    def batch_size(self, num_envs: int) -> int:
+        return super().batch_size(num_envs) // (self.minibatches or 1)
 
     def network(self, spec: EnvSpec) -> ActorCritic:
         network = super().network(spec)

@@ -59,7 +59,7 @@ class SAC(SACSettings, Agent):
         }
         return cls(**published | settings)
 
-    def default_envs(self, spec: EnvSpec, wide: bool) -> int:
+    def default_envs(self, wide: bool) -> int:
         return 16 if wide else 4
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
@@ -69,6 +69,9 @@ class SAC(SACSettings, Agent):
             updates_per_step=1.0,
             capacity=100_000 if has_images(spec) or self.memory else 1_000_000,
         )
+
+    def batch_size(self, num_envs: int) -> int:
+        return self.batch or 1
 
     def network(self, spec: EnvSpec) -> ActorCritic:
         return super().network(spec).clone(q_critics=2, squash=True)
@@ -102,6 +105,10 @@ class SAC(SACSettings, Agent):
             extra=Extra(target, jnp.int32(self.warmup), jnp.float32(0)),
             replay=Replay.init(row, num_envs, self.capacity, self.rollout),
         )
+
+    def adopt(self, state: State, model: Model) -> State:
+        target = jax.tree.map(jnp.copy, model.side_params("critic"))
+        return state.replace(model=model, extra=state.extra._replace(target=target))
 
     def act(
         self, state: State, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array

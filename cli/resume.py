@@ -1,0 +1,18 @@
+"""`matinee resume`."""
+
+from ..training.settings import CHANGEABLE, RunSettings
+from .flags import Parser
+from .train import show_results
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("resume", usage="%(prog)s DIR [flags]")
+    parser.add_argument("folder", metavar="DIR", help="the run folder")
+    parser.add_agent_flag()
+    parser.add_argument("--env", help="the environment, if the run's own was code")
+    parser.add_settings("what may change; by default, as recorded", RunSettings, CHANGEABLE)
+    flags = parser.read(arguments)
+
+    from ..training.run import resume
+
+    show_results(resume(**flags))

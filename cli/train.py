@@ -1,0 +1,75 @@
+"""`matinee train`."""
+
+from pathlib import Path
+from typing import Any
+
+from ..agents.ppo.settings import PPOSettings
+from ..agents.sac.settings import SACSettings
+from ..training.settings import RunSettings
+from ..utils.errors import MatineeError
+from .flags import Parser
+
+_SETTINGS = {"ppo": PPOSettings, "sac": SACSettings}
+_DEMONSTRATION = "matinee:Courier"
+
+
+def main(arguments: list[str]) -> None:
+    early, config, agent = _read_agent(arguments)
+    parser = _parser()
+    parser.add_argument("words", nargs="*", metavar="[ppo|sac] [ENV]", default=[])
+    parser.add_settings("the run", RunSettings)
+    kind = _SETTINGS.get(str(config.get("agent")).lower(), PPOSettings)
+    if agent is not None:
+        kind = agent if isinstance(agent, type) else type(agent)
+    if not hasattr(kind, "learning_rate"):
+        raise MatineeError(f"--agent should name an agent like PPO() or SAC(), not {agent!r}.")
+    parser.add_settings(kind.__name__.removesuffix("Settings"), kind)
+    flags = {name: value for name, value in parser.read(arguments).items() if name not in early}
+    words = flags.pop("words")
+    names = words[1:] if words and words[0].lower() in _SETTINGS else words
+    if len(names) > 1:
+        parser.error(f"Expected ppo or sac and then one environment, not {' '.join(words)!r}")
+    config = {"env": _DEMONSTRATION} | config | flags | ({"env": names[0]} if names else {})
+
+    from ..training.config import build_run
+    from ..training.folder import new_folder
+    from ..training.run import launch
+
+    if config.get("out") is None:
+        config["out"] = new_folder(
+            kind.__name__.removesuffix("Settings").lower(), str(config["env"])
+        )
+    show_results(launch(*build_run(config, agent)))
+
+
+def show_results(result: Any) -> None:
+    runs = result if isinstance(result, list) else [result]
+    for run in runs:
+        if run.eval_return is not None:
+            seed = f"Seed {run.seed}: e" if runs is result else "E"
+            print(f"{seed}valuated return {run.eval_return:,.2f} after {run.steps:,} steps")
+    print(f"Run folder: {runs[0].folder.parent if runs is result else result.folder}")
+    if errors := [str(run.error) for run in runs if run.error]:
+        raise MatineeError("\n".join(errors))
+
+
+def _parser(**options: Any) -> Parser:
+    parser = Parser("train", usage="%(prog)s [ppo|sac] [ENV] [flags]", **options)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
+    parser.add_agent_flag()
+    return parser
+
+
+def _read_agent(arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    """The agent decides which other flags there are, so it is read first."""
+    early = vars(_parser(add_help=False).parse_known_args(arguments)[0])
+    config = {}
+    if "config" in early:
+        from ..training.config import read_yaml
+
+        config = read_yaml(early["config"])
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        if word.lower() in _SETTINGS and before not in ("--out", "--init-from", "--config"):
+            config["agent"] = word.lower()
+            break
+    return early, config, early.get("agent")

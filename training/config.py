@@ -1,0 +1,163 @@
+"""A run as one flat mapping, which is what config.yaml holds.
+
+Whatever is code (an agent class, a module, an optimiser, an environment function) is recorded by
+name only, as {"code": "module:Name"}. It is never imported from there; it must be given again.
+"""
+
+import dataclasses
+import io
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+from ruamel.yaml import YAML, YAMLError
+
+from .. import agents
+from ..utils.errors import MatineeError, unknown
+from ..utils.settings import hints
+from .settings import UNRECORDED, RunSettings
+
+STOCK_AGENTS = ("ppo", "sac")
+# A saved policy acts without these.
+_LEARNING_ONLY = ("optimizer", "learning_rate")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise MatineeError(f"Cannot read {path}: {error.strerror}.") from error
+    except YAMLError as error:
+        raise MatineeError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict | None):
+        raise MatineeError(f"{path} should hold lines such as `learning_rate: 3e-4`.")
+    return content or {}
+
+
+def as_yaml(content: Mapping[str, Any]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = None, False
+    yaml.dump(dict(content), text)
+    return text.getvalue()
+
+
+def describe_agent(agent: Any) -> dict[str, Any]:
+    from ..networks.catalogue import describe_encoder
+
+    kind = type(agent)
+    is_stock = kind in map(_stock, STOCK_AGENTS)
+    settings = {name: _plain(getattr(agent, name)) for name in hints(kind)}
+    settings["encoder"] = describe_encoder(agent.encoder)
+    return {"agent": kind.__name__.lower() if is_stock else _code(kind), **settings}
+
+
+def describe_run(agent: Any, env: Any, settings: RunSettings) -> dict[str, Any]:
+    own = {name: _plain(x) for name, x in vars(settings).items() if name not in UNRECORDED}
+    return {"agent": None, "env": _plain(env), **own, **describe_agent(agent)}
+
+
+def build_run(config: Mapping[str, Any], agent: Any = None) -> tuple[Any, Any, RunSettings]:
+    """The agent, environment and settings of a flat mapping. See `build_agent` for `agent`."""
+    for_agent = {name: x for name, x in config.items() if name not in (*hints(RunSettings), "env")}
+    return build_agent(for_agent, agent), *build_settings(config)
+
+
+def build_settings(config: Mapping[str, Any]) -> tuple[Any, RunSettings]:
+    """The environment and the run's settings within a flat mapping."""
+    own = {name: x for name, x in config.items() if name in (*hints(RunSettings), "env")}
+    for name, value in own.items():
+        if code := _code_in(value):
+            raise MatineeError(
+                f"This run's {name} was Python code ({code}), which is never loaded from a file. "
+                f"Give {name} again."
+            )
+    env = own.pop("env", None)
+    return env, RunSettings(**own)
+
+
+def build_agent(config: Mapping[str, Any], given: Any = None, to_learn: bool = True) -> Any:
+    """The agent that `config` describes. `given`, an agent or its class, supplies the code."""
+    settings = dict(config)
+    recorded = settings.pop("agent", None)
+    kind = _agent_class(recorded, given)
+    for name, value in list(settings.items()):
+        if name not in hints(kind):
+            raise _unknown_setting(name, kind)
+        if not (code := _code_in(value)):
+            continue
+        if not to_learn and name in _LEARNING_ONLY:
+            del settings[name]
+        elif isinstance(given, agents.Agent) and _same_code(describe_agent(given)[name], value):
+            settings[name] = getattr(given, name)
+        else:
+            raise _needs_code(f"{name} {code}")
+    if isinstance(given, agents.Agent):
+        return dataclasses.replace(given, **settings)
+    return kind(**settings)
+
+
+def _agent_class(recorded: Any, given: Any) -> type:
+    kind = given if isinstance(given, type) else type(given)
+    if given is not None and not issubclass(kind, agents.Agent):
+        raise MatineeError(f"The agent should be like PPO() or SAC(), not {given!r}.")
+    if code := _code_in(recorded):
+        if given is None or not _same_code(_code(kind), recorded):
+            raise _needs_code(f"agent class {code}")
+    elif given is None:
+        return _stock(str(recorded or "ppo").lower())
+    elif recorded is not None and kind is not _stock(str(recorded).lower()):
+        raise MatineeError(f"The agent here is {recorded}, but a {kind.__name__} was given.")
+    return kind
+
+
+def _stock(name: str) -> type:
+    if name not in STOCK_AGENTS:
+        raise unknown("agent", name, STOCK_AGENTS)
+    return getattr(agents, name.upper())
+
+
+def _unknown_setting(name: Any, kind: type) -> MatineeError:
+    for other in map(_stock, STOCK_AGENTS):
+        if name in hints(other):
+            return MatineeError(f"{name} is a setting of {other.__name__}, not of {kind.__name__}.")
+    return unknown("setting", name, [*hints(kind), *hints(RunSettings), "agent", "env"])
+
+
+def _needs_code(what: str) -> MatineeError:
+    return MatineeError(
+        f"This run uses its own {what}, and code is never loaded from a run's files. Give the "
+        "agent again: agent=... in Python, or --agent module:object on the command line."
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return [_plain(part) for part in value]
+    return _code(value if hasattr(value, "__qualname__") else type(value))
+
+
+def _code(named: Any) -> dict[str, str]:
+    return {"code": f"{getattr(named, '__module__', '')}:{named.__qualname__}"}
+
+
+def _code_in(value: Any) -> str | None:
+    """The name of the first piece of code within a recorded value."""
+    if isinstance(value, Mapping):
+        if list(value) == ["code"] and ":" in str(value["code"]):
+            return value["code"]
+        value = list(value.values())
+    return next(filter(None, map(_code_in, value)), None) if isinstance(value, list) else None
+
+
+def _same_code(one: Any, other: Any) -> bool:
+    # Modules are not compared: what was `__main__` in training has another name once imported.
+    return str(_code_in(one)).partition(":")[2] == str(_code_in(other)).partition(":")[2]

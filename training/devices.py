@@ -1,0 +1,67 @@
+"""Setting up JAX for a run, and choosing its devices."""
+
+import contextlib
+import math
+import os
+from typing import Any
+
+import jax
+import platformdirs
+import psutil
+from jax.experimental.compilation_cache import compilation_cache
+
+from ..agents.agent import Agent
+from ..utils.errors import MatineeError
+from ..utils.specs import EnvSpec, has_images
+from .settings import RunSettings
+
+_CACHE_BYTES = 2**30
+# A CPU device pays for its share of each gradient's sum from about this many rows.
+_ROWS_PER_CPU, _IMAGES_PER_CPU = 1024, 16
+
+
+def prepare_jax(devices: int | None = None) -> None:
+    """Choose what JAX still lets us choose, leaving alone what the user has set."""
+    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("matinee"))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        compilation_cache.reset_cache()
+    is_set = "--xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.jax_num_cpu_devices < 0 and not is_set:
+        with contextlib.suppress(RuntimeError):  # too late: JAX has started
+            # XLA's own threads do little for small operations; a device per core does more.
+            jax.config.update("jax_num_cpu_devices", max(devices or 0, _cores()))
+            # Handing a small call to another thread takes longer than the call.
+            jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def choose_devices(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs: int) -> list[Any]:
+    """The devices that share the seeds, or else the lanes, evenly."""
+    available, shared = jax.devices(), settings.seeds or num_envs
+    what = f"{shared} {'seeds' if settings.seeds else 'environments'}"
+    count = len(available) if jax.process_count() > 1 else settings.devices
+    if count is None:
+        most = len(available)
+        if available[0].platform == "cpu" and not settings.seeds:
+            rows = _IMAGES_PER_CPU if has_images(spec) else _ROWS_PER_CPU
+            most = min(most, agent.batch_size(num_envs) // rows)
+        count = max(n for n in range(1, max(most, 1) + 1) if shared % n == 0)
+    if count > len(available):
+        raise MatineeError(f"devices is {count}, but JAX has only {len(available)} here.")
+    if shared % count:
+        raise MatineeError(f"{what} cannot be shared evenly between {count} devices.")
+    return available[:count]
+
+
+def free_bytes(device: Any) -> int:
+    statistics = device.memory_stats() or {}
+    if "bytes_limit" in statistics:
+        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+    return psutil.virtual_memory().available
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else math.inf
+    return int(min(allowed, psutil.cpu_count(logical=False) or 1))

@@ -1,0 +1,132 @@
+"""What the two ways of running an agent share: its state on the devices, and one learning step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..agents.agent import Agent, State
+from ..agents.model import Model
+from ..utils.block import Block
+from ..utils.specs import EnvSpec, Tree
+from .keys import INIT, LEARN, key_for
+from .placement import LANES, WHOLE, Placement
+from .settings import RunSettings
+from .tally import Fault, Tally
+
+
+class Member(NamedTuple):
+    """What sets one seed of a program apart."""
+
+    seed: Any
+    settings: dict[str, Any]
+
+
+class Carry(NamedTuple):
+    """All that changes during a run, and so all that a checkpoint holds."""
+
+    state: Any  # the agent's, less its replay
+    replay: Any
+    lanes: Any  # None for host environments
+
+
+CARRY = Carry(WHOLE, LANES, LANES)
+
+
+class Learned(NamedTuple):
+    """The metrics of some learning phases. Each vector has an entry per name."""
+
+    sums: Any  # weighted by gradient steps
+    updates: Any
+    spoiled: Any  # bool: not finite in the first phase where any was not
+    sound_phases: Any  # how many came before that one
+
+
+class Engine(ABC):
+    """Advances a run by whole iterations: one block collected, then one learning phase."""
+
+    def __init__(
+        self, agent: Agent, spec: EnvSpec, settings: RunSettings, placement: Placement
+    ) -> None:
+        assert agent.rollout and settings.num_envs
+        self.agent, self.spec, self.settings, self.placement = agent, spec, settings, placement
+        self.num_envs, self.block_steps = settings.num_envs, agent.rollout * settings.num_envs
+        self.iteration = 0
+        self.metric_names: list[str] = []  # known once `learn` has been traced
+        self.members = [
+            Member(
+                np.uint32(settings.seed + index),
+                {name: np.float32(values[index]) for name, values in settings.sweep.items()},
+            )
+            for index in range(settings.seeds or 1)
+        ]
+        self._member = placement.put(placement.stack(self.members), WHOLE)
+        self._create = jax.jit(self.create)  # traced once, for the shapes and for the arrays
+        self.shapes: Carry = jax.eval_shape(self._create, self.members[0])
+
+    def create(self, member: Member) -> Carry:
+        """One seed's first carry."""
+        agent = self.agent.with_traced(member.settings)
+        state = agent.init(self.spec, key_for(member.seed, INIT), self.num_envs)
+        carry = Carry(state.replace(replay=None), state.replay, None)
+        # A Python number in the first state would make the second iteration compile again.
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), carry)
+
+    def start(self, models: Model | None = None) -> None:
+        """Begin a run, perhaps from the weights and statistics of `models` in every seed."""
+        self.carry: Carry = self.placement.create(self._create, CARRY)(self._member)
+        if models is not None:
+            model = self.placement.put(self.placement.stack([models] * len(self.members)), WHOLE)
+            self.carry = self.carry._replace(state=self.agent.adopt(self.carry.state, model))
+
+    def restore(self, carries: Sequence[Carry], iteration: int) -> None:
+        """Continue a run from each seed's host arrays."""
+        self.carry = self.placement.put(self.placement.stack(carries), CARRY)
+        self.iteration = iteration
+
+    def snapshot(self, index: int) -> Carry:
+        return self.placement.member(self.carry, index)
+
+    def model(self, index: int) -> Model:
+        """A copy on the host, which later updates leave alone."""
+        return jax.tree.map(np.array, self.placement.member(self.carry.state.model, index))
+
+    @abstractmethod
+    def advance(
+        self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
+    ) -> None:
+        """Make up to `count` iterations from environment step `step`.
+
+        Each seed's empty tally is filled on the way, so it is right even if an environment raises.
+        """
+
+    def learn(
+        self, member: Member, state: State, block: Block, iteration: Any, progress: Any
+    ) -> tuple[State, Learned]:
+        """One seed's learning phase on one device."""
+        agent, key = self.agent.with_traced(member.settings), key_for(member.seed, LEARN, iteration)
+        learned, metrics = agent.learn(state, block, key, progress, self.placement.axis)
+        return learned, self.summarize(metrics, learned.updates - state.updates)
+
+    def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:
+        self.metric_names = sorted(metrics)
+        values = jnp.array([metrics[name] for name in self.metric_names], jnp.float32)
+        values = jnp.where(updates > 0, values, 0)
+        spoiled = ~jnp.isfinite(values)
+        sound = (~spoiled.any()).astype(jnp.int32)
+        return Learned(values * updates, updates.astype(jnp.int32), spoiled, sound)
+
+    def note(self, learned: Learned, tally: Tally) -> None:
+        """Enter one seed's metrics, given as host arrays, in its tally."""
+        tally.updates += int(learned.updates)
+        for name, total in zip(self.metric_names, learned.sums.tolist(), strict=True):
+            tally.add(name, total, int(learned.updates))
+        after = (int(learned.sound_phases) + 1) * self.block_steps
+        if learned.spoiled.any() and not (tally.fault and tally.fault.after <= after):
+            names = [
+                name for name, bad in zip(self.metric_names, learned.spoiled, strict=True) if bad
+            ]
+            tally.fault = Fault(", ".join([n for n in names if "loss" in n] or names), after)

@@ -1,0 +1,205 @@
+"""Playing whole episodes with a fixed policy."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..agents.model import Model
+from ..agents.policy import Policy
+from ..envs.lanes import EMPTY_MASK, CompiledLanes, Step, faults
+from ..envs.make import lanes_of, make_env, video_args
+from ..networks.distributions import draw_noise
+from ..utils.errors import MatineeError
+from ..utils.settings import Count, Whole, check
+from ..utils.specs import EnvSpec, Tree, branch_sizes, leaves, map_leaves, stored_dtype
+from .keys import EVALUATE, key_for, lane_keys
+from .video import recording
+
+# An episode that nothing else ends is cut here.
+LONGEST_EPISODE = 30_000
+_MOST_HOST_LANES = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: np.ndarray  # [episodes], in the environment's own units
+    lengths: np.ndarray
+
+
+class Score(NamedTuple):
+    """Of the one episode that each lane plays in a round."""
+
+    returns: Any
+    lengths: Any
+    playing: Any
+    fault: Any
+
+    def after(self, step: Step, xp: Any) -> "Score":
+        return Score(
+            self.returns + xp.where(self.playing, step.reward, 0),
+            self.lengths + (self.playing & step.valid),
+            self.playing & ~step.ended & (self.lengths + 1 < LONGEST_EPISODE),
+            xp.where(self.playing & (self.fault == 0), step.fault, self.fault),
+        )
+
+
+def evaluate(
+    policy: Policy,
+    env: Any,
+    episodes: int = 20,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    video: str | Path | None = None,
+    **env_settings: Any,
+) -> Evaluation:
+    """Play `episodes` episodes. `env` and `env_settings` are as for `make_env`.
+
+    `video` names a .gif or .mp4 file for the first episode.
+    """
+    if not isinstance(policy, Policy):
+        raise MatineeError(f"evaluate needs a policy, such as matinee.load(DIR), not {policy!r}.")
+    episodes, seed = check("episodes", episodes, Count), check("seed", seed, Whole)
+    with contextlib.ExitStack() as stack:
+        show = None
+        if video is not None:
+            show = stack.enter_context(recording(Path(video)))
+            env_settings["env_args"] = video_args(env) | env_settings.get("env_args", {})
+        evaluator = Evaluator(policy.spec, env, episodes, env_settings, deterministic)
+        stack.callback(evaluator.close)
+        return evaluator(policy.model, seed, show)
+
+
+class Evaluator:
+    """Environments of its own, and code that is compiled once for any weights.
+
+    Each lane plays one episode per round, so short episodes are not favoured. With `drop`, an
+    episode that reaches a non-finite value counts as far as it got.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        env: Any,
+        episodes: int,
+        env_settings: dict[str, Any],
+        deterministic: bool = True,
+        drop: bool = False,
+    ) -> None:
+        self._episodes, self._deterministic, self._drop = episodes, deterministic, drop
+        lanes = lanes_of(env) or min(episodes, _MOST_HOST_LANES)
+        self._env = make_env(env, lanes, **env_settings)
+        try:
+            check_fit(spec, self._env.spec)
+        except MatineeError:
+            self.close()
+            raise
+        self._act, self._play = jax.jit(self._choose), jax.jit(self._play_compiled)
+
+    def __call__(
+        self, model: Model, seed: int, show: Callable[[np.ndarray], None] | None = None
+    ) -> Evaluation:
+        model = jax.device_put(dataclasses.replace(model, params=model.side_params("actor")))
+        if isinstance(self._env, CompiledLanes):
+            scores = [jax.device_get(self._play(model, np.uint32(seed)))]
+            if show:
+                self._film_compiled(model, seed, show, int(scores[0].lengths[0]))
+        else:
+            rounds = range(-(-self._episodes // self._env.num_envs))
+            scores = [self._play_host(model, seed, n, None if n else show) for n in rounds]
+        score = Score(
+            *(np.concatenate(part)[: self._episodes] for part in zip(*scores, strict=True))
+        )
+        for fault in score.fault[score.fault > 0]:
+            if fault == EMPTY_MASK or not self._drop:
+                problem = "allows no action" if fault == EMPTY_MASK else "is not finite"
+                raise MatineeError(f"In evaluation, the {faults(self._env.spec)[fault]} {problem}.")
+        return Evaluation(score.returns.astype(float), score.lengths.astype(int))
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _choose(
+        self, model: Model, observation: Tree, mask: Any, memory: Any, seed: Any, clock: Any
+    ) -> tuple[Tree, jax.Array]:
+        noise = None
+        if not self._deterministic:
+            key = jax.random.fold_in(key_for(seed, EVALUATE, clock), 2**31)
+            noise = draw_noise(model.layout, key, (len(mask),))
+        observation = map_leaves(
+            lambda _, leaf, x: x.astype(stored_dtype(leaf)), model.spec.visible, observation
+        )
+        return Policy(model).act(observation, mask, memory, noise)
+
+    def _begin(self, model: Model, seed: Any) -> tuple:
+        lanes = self._episodes
+        start = self._env.reset(lane_keys(key_for(seed, EVALUATE), lanes))
+        return 1, start, jnp.zeros((lanes, model.network.memory_size)), _no_score(lanes)
+
+    def _step(self, model: Model, seed: Any, loop: tuple) -> tuple:
+        clock, (state, observation, mask), memory, score = loop
+        action, memory = self._choose(model, observation, mask, memory, seed, clock)
+        keys = lane_keys(key_for(seed, EVALUATE, clock), self._episodes)
+        state, step = self._env.step(keys, state, action)
+        return clock + 1, (state, step.observation, step.mask), memory, score.after(step, jnp)
+
+    def _play_compiled(self, model: Model, seed: Any) -> Score:
+        return jax.lax.while_loop(
+            lambda loop: loop[-1].playing.any(),
+            lambda loop: self._step(model, seed, loop),
+            self._begin(model, seed),
+        )[-1]
+
+    def _film_compiled(self, model: Model, seed: int, show: Callable, length: int) -> None:
+        loop, step = jax.jit(self._begin)(model, seed), jax.jit(self._step)
+        for _ in range(length):
+            show(self._env.render(loop[1][0]))
+            loop = step(model, seed, loop)
+
+    def _play_host(self, model: Model, seed: int, round_: int, show: Callable | None) -> Score:
+        lanes = self._env.num_envs
+        seeds = np.random.SeedSequence([seed, round_], spawn_key=[EVALUATE]).generate_state(lanes)
+        observation, mask = self._env.reset((seeds >> 1).tolist())
+        memory, score = np.zeros((lanes, model.network.memory_size), np.float32), _no_score(lanes)
+        score, clock = score._replace(returns=np.zeros(lanes)), round_ * LONGEST_EPISODE
+        while score.playing.any():
+            if show and score.playing[0]:
+                show(self._env.render())
+            clock += 1
+            action, memory = self._act(model, observation, mask, memory, seed, clock)
+            step = self._env.step(jax.tree.map(np.asarray, action))
+            observation, mask, score = step.observation, step.mask, score.after(step, np)
+        return score
+
+
+def _no_score(lanes: int) -> Score:
+    zero = np.zeros(lanes, np.int32)
+    return Score(zero.astype(np.float32), zero, zero == 0, zero)
+
+
+def check_fit(trained: EnvSpec, offered: EnvSpec) -> None:
+    """Refuse an environment that a policy cannot play, naming the first difference."""
+    for kind, ours, theirs in (
+        ("observation", leaves(trained.visible), leaves(offered.observation)),
+        ("action", leaves(trained.action), leaves(offered.action)),
+        ("action", leaves(offered.action), leaves(trained.action)),
+    ):
+        for path, leaf in ours.items():
+            if path not in theirs or theirs[path].shape != leaf.shape:
+                raise MatineeError(
+                    f"The policy does not fit this environment: the {kind} {path!r} is {leaf} "
+                    f"in one and {theirs.get(path, 'missing')} in the other."
+                )
+    ours, theirs = ((branch_sizes(spec.action), spec.mask_size) for spec in (trained, offered))
+    if ours != theirs:
+        raise MatineeError(
+            "The policy does not fit this environment: its (branch sizes, mask size) are "
+            f"{ours}, and the environment's are {theirs}."
+        )

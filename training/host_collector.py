@@ -1,0 +1,147 @@
+"""Collecting blocks from environments that run outside JAX."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..agents.agent import Agent, State
+from ..envs.lanes import EMPTY_MASK, HostLanes, Step, faults
+from ..utils.block import Block
+from .host_actor import HostActor
+from .tally import Fault, Tally
+
+# Noise is drawn for this many steps at once, since short rollouts would pay for every call.
+_NOISE_STEPS = 256
+
+
+class HostCollector:
+    """Steps `env` with the agent. `seed` is a number, or one for each of several stacked states.
+
+    Seeds share out the lanes in order. `first_lane` numbers this process's lanes among several
+    machines'. A non-finite transition is a fault unless `drop` is set.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: HostLanes,
+        state: State,
+        seed: Any = 0,
+        first_lane: int = 0,
+        drop: bool = False,
+    ) -> None:
+        assert agent.rollout, "Call agent.resolve(spec, num_envs) first."
+        self._env, self._steps, self._first_lane, self._drop = env, agent.rollout, first_lane, drop
+        self._seed = np.asarray(seed, np.uint32)
+        self._lanes = env.num_envs // self._seed.size
+        self._actor = HostActor(agent, state, env.num_envs, self._seed.size * self._seed.ndim)
+        self._noise = np.zeros(0)
+        self._now: Any = None  # (observation, mask, memory) of each lane's next step
+        self._returns = np.zeros(env.num_envs)
+        self._began = np.zeros(env.num_envs, int)  # when each episode did, by `_clock`
+        self._clock = 0
+
+    def collect(
+        self,
+        state: State,
+        iteration: int,
+        settings: Mapping[str, Any] | None = None,
+        should_stop: Callable[[], bool] = bool,
+    ) -> tuple[Block, list[Tally]] | None:
+        """A block of NumPy arrays and each seed's tally; None if told to stop on the way."""
+        actor, env, steps = self._actor, self._env, self._steps
+        actor.use(state, settings or {})
+        inputs, outputs = actor.buffers(steps + 1)
+        if self._now is None:
+            self._now = (*env.reset(self._env_seeds(iteration)), 0)
+        if len(self._noise) < steps:
+            count = steps * math.ceil(_NOISE_STEPS / steps)
+            self._noise = actor.noise(self._seed, iteration, count, self._first_lane)
+        inputs.noise[:steps], self._noise = self._noise[:steps], self._noise[steps:]
+        for rows, value in zip(
+            jax.tree.leaves(inputs[:3]), jax.tree.leaves(self._now), strict=True
+        ):
+            rows[0] = value
+
+        seen = jax.tree.leaves(inputs.observation)
+        reward, discount = np.zeros((2, steps, env.num_envs), np.float32)
+        ended, invalid = np.zeros((2, steps, env.num_envs), bool)
+        first = self._began == self._clock
+        finals, tallies = [], [Tally() for _ in range(self._seed.size)]
+        action_rows, action_tree = jax.tree.flatten(outputs.for_environment)
+        masked, remembers = inputs.mask.size, inputs.memory.size
+        for t in range(steps):
+            if should_stop():
+                return None
+            actor.act(t)
+            step = env.step(action_tree.unflatten([rows[t] for rows in action_rows]))
+            for rows, value in zip(seen, jax.tree.leaves(step.observation), strict=True):
+                rows[t + 1] = value
+            if masked:
+                inputs.mask[t + 1] = step.mask
+            if remembers:
+                inputs.memory[t + 1] = outputs.memory[t]
+            reward[t], discount[t] = step.reward, step.discount
+            self._returns += step.reward
+            self._clock += 1
+            if np.count_nonzero(step.ended) or np.count_nonzero(step.fault) or not step.valid.all():
+                ended[t], invalid[t] = step.ended | ~step.valid, ~step.valid
+                inputs.memory[t + 1, ended[t]] = 0
+                successors = jax.tree.leaves((step.next_observation, step.next_mask))
+                finals.append((t, [x[ended[t]] for x in successors]))
+                self._note_endings(step, t, tallies)
+                if all(tally.fault for tally in tallies):  # another step might be illegal
+                    ended[t + 1 :] = invalid[t + 1 :] = True
+                    break
+
+        self._now = jax.tree.map(lambda x: x[steps], inputs[:3])
+        frames = inputs.observation, inputs.mask.astype(bool)
+        now = jax.tree.map(lambda x: x[:-1], frames)
+        following = jax.tree.map(lambda x: x[1:].copy(), frames)
+        for t, successors in finals:
+            for rows, value in zip(jax.tree.leaves(following), successors, strict=True):
+                rows[t, ended[t]] = value
+        for tally, part in zip(tallies, np.split(invalid, len(tallies), axis=1), strict=True):
+            tally.steps = part.size - int(part.sum()) + tally.dropped
+        action, extras = jax.tree.map(lambda x: x[:-1], (outputs.action, outputs.extras))
+        block = Block(
+            *now,
+            inputs.memory[:-1],
+            action,
+            extras,
+            reward,
+            *following,
+            discount,
+            cut=ended,
+            first=np.concatenate([first[None], ended[:-1]]),
+            valid=~invalid,
+        )
+        return block, tallies
+
+    def _env_seeds(self, iteration: int) -> list[int]:
+        lanes = range(self._first_lane, self._first_lane + self._lanes)
+        entropy = [
+            (seed, iteration, lane) for seed in self._seed.ravel().tolist() for lane in lanes
+        ]
+        return [int(np.random.SeedSequence(e).generate_state(1)[0] >> 1) for e in entropy]
+
+    def _note_endings(self, step: Step, t: int, tallies: list[Tally]) -> None:
+        for lane in np.flatnonzero(step.ended | ~step.valid | (step.fault > 0)).tolist():
+            tally, fault = tallies[lane // self._lanes], int(step.fault[lane])
+            if fault > EMPTY_MASK and self._drop:
+                tally.dropped += 1
+            elif fault and not tally.fault:
+                own = lane % self._lanes
+                after = t * self._lanes + own + 1
+                tally.fault = Fault(faults(self._env.spec)[fault], after, self._first_lane + own)
+            if step.ended[lane] and step.valid[lane]:
+                tally.add("episode_return", self._returns[lane])
+                tally.add("episode_length", self._clock - self._began[lane])
+                for name, values in step.scalars.items():
+                    if math.isfinite(values[lane]):
+                        tally.add(f"episode/{name}", values[lane])
+            if step.ended[lane] or not step.valid[lane]:
+                self._returns[lane], self._began[lane] = 0, self._clock

@@ -1,0 +1,97 @@
+"""Where a run's work goes: one device, lanes over devices, or seeds over devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from ..utils.specs import Tree
+
+# How an argument or result of one seed's function is shared between that seed's devices.
+WHOLE, LANES, BLOCK = P(), P("devices"), P(None, "devices")
+COMMON = None  # whole, and the same for all seeds
+
+
+class Placement:
+    """Turns a function for one seed on one device into the function for the whole run.
+
+    With `seeds`, every array but the common ones has the seeds as a further, first axis.
+    """
+
+    def __init__(self, devices: Sequence[Any], seeds: int | None = None) -> None:
+        self.devices, self.seeds = list(devices), seeds
+        self.axis = "devices" if len(devices) > 1 and not seeds else None
+        self.batch_axis = "seeds" if seeds else None
+        self._mesh = Mesh(np.array(self.devices), "devices")
+
+    def run(self, function: Callable, inputs: tuple, outputs: Any, **options: Any) -> Callable:
+        """`function` compiled, with each device working on its own lanes or seeds."""
+        if self.seeds:
+            axes = tuple(None if part is COMMON else 0 for part in inputs)
+            function = jax.vmap(function, axes, axis_name=self.batch_axis)
+        if len(self.devices) > 1:
+            specs = {"in_specs": self._specs(inputs), "out_specs": self._specs(outputs)}
+            function = jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs)
+        return jax.jit(function, **options)
+
+    def create(self, function: Callable, outputs: Any) -> Callable:
+        """`function` compiled; it makes all of one seed's lanes, and they are shared out after."""
+
+        def each(*arguments: Tree) -> Tree:  # one seed at a time compiles sooner than `vmap`
+            return jax.lax.map(lambda own: function(*own), arguments)
+
+        if self.seeds:
+            specs = {"in_specs": LANES, "out_specs": LANES}
+            whole = jax.shard_map(each, mesh=self._mesh, check_vma=False, **specs)
+        return jax.jit(whole if self.seeds else function, out_shardings=self._shardings(outputs))
+
+    def put(self, values: Tree, parts: Any, local: bool = False) -> Tree:
+        """Host arrays onto the devices. They are whole, or with `local` this machine's lanes."""
+
+        def put_one(sharding: NamedSharding, x: np.ndarray) -> jax.Array:
+            if local:
+                return jax.make_array_from_process_local_data(sharding, x)
+            # A copy, because a CPU array may share the host's memory and is later written in place.
+            return jax.make_array_from_callback(x.shape, sharding, lambda i: np.array(x[i])).copy()
+
+        def put_part(sharding: NamedSharding, part: Tree) -> Tree:
+            return jax.tree.map(functools.partial(put_one, sharding), part)
+
+        return jax.tree.map(put_part, self._shardings(parts), values)
+
+    def stack(self, members: Sequence[Tree]) -> Tree:
+        """Each seed's host arrays, as one tree."""
+        return jax.tree.map(lambda *xs: np.stack(xs), *members) if self.seeds else members[0]
+
+    def member(self, values: Tree, index: int) -> Tree:
+        """One seed's part."""
+        return jax.tree.map(lambda x: _row(x, index), values) if self.seeds else values
+
+    def _specs(self, parts: Any) -> Any:
+        def spec(part: P | None) -> P:
+            return WHOLE if part is COMMON else LANES if self.seeds else part
+
+        return jax.tree.map(spec, parts, is_leaf=lambda part: part is COMMON or isinstance(part, P))
+
+    def _shardings(self, parts: Any) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), self._specs(parts))
+
+
+def _row(x: Any, index: int) -> np.ndarray:
+    if isinstance(x, jax.Array) and x.size:  # from the one shard that holds it
+        per_shard = len(x) // len(x.addressable_shards)
+        starts = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
+        x, index = starts[index - index % per_shard], index % per_shard
+    return np.array(np.asarray(x)[index])
+
+
+def agree(*values: float) -> list[float]:
+    """The largest of each value over all machines, so that all of them decide alike."""
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.float32)).max(0).tolist()

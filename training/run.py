@@ -1,0 +1,186 @@
+"""`train` and `resume`: from an agent, an environment and settings to a finished run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ..agents.agent import Agent
+from ..agents.policy import Policy
+from ..envs.lanes import CompiledLanes
+from ..envs.make import is_compiled, lanes_of, make_env
+from ..utils.errors import MatineeError, unknown
+from ..utils.settings import SWEEPABLE, hints
+from .compiled_engine import CompiledEngine
+from .config import build_run
+from .devices import choose_devices, prepare_jax
+from .engine import Engine
+from .evaluation import Evaluator
+from .folder import read_config, refuse_taken
+from .host_engine import HostEngine
+from .logs import Row
+from .opening import open_session
+from .placement import Placement
+from .settings import CHANGEABLE, RunSettings
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run, or one seed of it."""
+
+    seed: int
+    folder: Path | None
+    metrics: list[Row] = dataclasses.field(repr=False)  # the rows of metrics.jsonl
+    error: MatineeError | None  # why this seed stopped while the others went on
+    _policy: Policy = dataclasses.field(repr=False)
+
+    @property
+    def policy(self) -> Policy:
+        if self.error:
+            raise self.error
+        return self._policy
+
+    @property
+    def steps(self) -> int:
+        return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def eval_return(self) -> float | None:
+        """The mean return of the final policy's evaluation."""
+        return self.metrics[-1].get("eval_return") if self.metrics and not self.error else None
+
+
+def train(
+    agent: Agent,
+    env: Any,
+    steps: int = RunSettings.steps,
+    *,
+    callback: Callable[[Row], Any] | None = None,
+    **settings: Any,
+) -> Any:
+    """Train `agent` in `env`, which is a name, a function that makes one, or an instance.
+
+    `settings` are the fields of `RunSettings`, and `callback` gets each row of metrics.
+    Returns a `Run`, or with `seeds` or `sweep` a list of them.
+    """
+    if not isinstance(agent, Agent):
+        raise MatineeError(f"The agent should be like PPO() or SAC(), not {agent!r}.")
+    if misplaced := sorted(settings.keys() & hints(type(agent))):
+        name = type(agent).__name__
+        raise MatineeError(f"{misplaced[0]} is a setting of the agent: {name}({misplaced[0]}=...).")
+    return launch(agent, env, RunSettings(steps=steps, **settings), callback)
+
+
+def resume(
+    folder: str | Path,
+    steps: int | None = None,
+    *,
+    agent: Any = None,
+    callback: Callable[[Row], Any] | None = None,
+    **changes: Any,
+) -> Any:
+    """Continue a run from its latest checkpoint, to `steps` in all if that is given.
+
+    Pass `agent` or `env` again where the run's own was code. `changes` may also set intervals,
+    evaluation, `drop_nonfinite` and devices.
+    """
+    for name in changes:
+        if name not in CHANGEABLE:
+            raise MatineeError(
+                f"{name} cannot change when a run resumes, only {', '.join(CHANGEABLE)}. "
+                "To change more, start a new run with init_from."
+            )
+    recorded = read_config(Path(folder))
+    prepare_jax(changes.get("devices") or recorded.get("devices"))
+    config = recorded | {"out": folder} | changes | ({} if steps is None else {"steps": steps})
+    return launch(*build_run(config, agent), callback, resuming=True, keep="devices" in changes)
+
+
+def launch(
+    agent: Agent,
+    env: Any,
+    settings: RunSettings,
+    callback: Callable[[Row], Any] | None = None,
+    resuming: bool = False,
+    keep: bool = True,
+) -> Any:
+    """Run to the end. Unless told to `keep` them, more devices than there are become as many as pay."""
+    _check_sweep(agent, settings)
+    if settings.out and not resuming:
+        refuse_taken(settings.out, settings.force)
+    if settings.eval_every and settings.eval_env is None and lanes_of(env):
+        raise MatineeError(
+            "Evaluation during training needs environments of its own. "
+            "Give eval_env, or a function that makes the environment instead of an instance."
+        )
+    prepare_jax(settings.devices)
+    if not keep and (settings.devices or 0) > jax.device_count():
+        settings = dataclasses.replace(settings, devices=None)
+    with contextlib.ExitStack() as stack:
+        engine = _make_engine(agent, env, settings, stack)
+
+        def make_evaluator() -> Evaluator:
+            own = env if settings.eval_env is None else settings.eval_env
+            episodes, drop = settings.eval_episodes, bool(settings.drop_nonfinite)
+            return Evaluator(engine.spec, own, episodes, settings.for_eval_env, drop=drop)
+
+        session = open_session(engine, env, make_evaluator, callback, resuming, stack)
+        session.run()
+        runs = [
+            Run(settings.seed + i, book.folder, book.rows, book.error, Policy(engine.model(i)))
+            for i, book in enumerate(session.ledgers)
+        ]
+    return runs if settings.seeds else runs[0]
+
+
+def resolve(agent: Agent, spec: Any, settings: RunSettings, num_envs: int) -> tuple:
+    """The agent, the settings and the placement, with every open choice made."""
+    agent = agent.resolve(spec, num_envs)
+    devices = choose_devices(agent, spec, settings, num_envs)
+    log_every = min(max(settings.steps // 100, 10_000), max(settings.steps // 10, 1))
+    settings = dataclasses.replace(
+        settings, num_envs=num_envs, devices=len(devices), log_every=settings.log_every or log_every
+    )
+    return agent, settings, Placement(devices, settings.seeds)
+
+
+def _make_engine(
+    agent: Agent, env: Any, settings: RunSettings, stack: contextlib.ExitStack
+) -> Engine:
+    runs, machines = settings.seeds or 1, jax.process_count()
+    wide = jax.default_backend() != "cpu" and not settings.seeds
+    num_envs = settings.num_envs or agent.default_envs(wide and bool(is_compiled(env)))
+    is_fixed = lanes_of(env) and not settings.num_envs
+    lanes = make_env(env, None if is_fixed else num_envs * runs // machines, **settings.for_env)
+    stack.callback(lanes.close)
+    if isinstance(lanes, CompiledLanes):
+        num_envs = settings.num_envs or agent.default_envs(wide)
+        agent, settings, placement = resolve(agent, lanes.spec, settings, num_envs)
+        return CompiledEngine(agent, lanes, settings, placement)
+    num_envs, left_over = divmod(lanes.num_envs * machines, runs)
+    if left_over or settings.num_envs not in (None, num_envs):
+        raise MatineeError(
+            f"There are {lanes.num_envs} environments here, which is not "
+            f"{settings.num_envs or 'the same number'} for each of {runs} runs."
+        )
+    agent, settings, placement = resolve(agent, lanes.spec, settings, num_envs)
+    return HostEngine(agent, lanes, settings, placement)
+
+
+def _check_sweep(agent: Agent, settings: RunSettings) -> None:
+    numeric = [
+        n
+        for n, hint in hints(type(agent)).items()
+        if SWEEPABLE in getattr(hint, "__metadata__", ())
+    ]
+    for name, values in settings.sweep.items():
+        if name not in numeric:
+            raise unknown("setting to sweep", name, numeric)
+        if name == "learning_rate" and agent.optimizer is not None:
+            raise MatineeError("An optimizer of your own has its own learning rate to sweep.")
+        for value in values:
+            dataclasses.replace(agent, **{name: value})

@@ -1,0 +1,96 @@
+"""The settings of a run. Free of JAX, so that `--help` is quick."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
+
+from ..envs.settings import EnvSettings
+from ..utils.errors import MatineeError
+from ..utils.settings import Count, Fraction, Whole, hints
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(EnvSettings):
+    """Steps and intervals count environment steps, summed over environments."""
+
+    steps: Count = 300_000
+    """How long to train; rounded up to whole rollouts."""
+    seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
+    """Decides all randomness."""
+    seeds: Count | None = None
+    """Train this many independent runs in one program, with the seeds seed, seed + 1, ..."""
+    sweep: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """Numeric agent settings with one value for each of those runs."""
+    num_envs: Count | None = None
+    """Environments per run; by default the agent chooses."""
+    out: Path | None = None
+    """The run folder. Without one, `matinee.train` writes nothing."""
+    force: bool = False
+    """Replace the run that is in that folder."""
+    init_from: Path | None = None
+    """Start from the weights and observation statistics of this run."""
+    log_every: Count | None = None
+    """Steps between rows of metrics; by default a hundredth of the run."""
+    eval_every: Count | None = None
+    """Steps between evaluations; by default there is only one, at the end."""
+    eval_episodes: Whole = 20
+    """Episodes per evaluation; 0 for no evaluation."""
+    eval_env: Any = None
+    """Evaluate in this environment instead of the training one."""
+    eval_env_args: dict[str, Any] | None = None
+    """Its keyword arguments; by default env_args, unless eval_env is given."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints; by default there is one every five minutes."""
+    keep_checkpoints: Count = 3
+    """How many of the latest checkpoints to keep."""
+    drop_nonfinite: Fraction = 0.0
+    """The share of transitions that may be dropped for a NaN or infinity before the run stops."""
+    devices: Count | None = None
+    """How many devices to use; by default as many as pay."""
+    replay_on: Literal["auto", "device", "host"] = "auto"
+    """Where replay lives; auto means on the device if it fits."""
+    coordinator: str | None = None
+    """HOST:PORT of the first of several machines. SLURM and MPI need none of these three."""
+    num_processes: Count | None = None
+    """How many processes take part."""
+    process_id: Whole | None = None
+    """Which of them this is."""
+    quiet: bool = False
+    """Print no summary and no progress bar."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, values in self.sweep.items():
+            if self.seeds is None:
+                object.__setattr__(self, "seeds", len(values))
+            if len(values) != self.seeds or not values:
+                raise MatineeError(
+                    f"The sweep has {len(values)} values of {name} for {self.seeds} runs; "
+                    "give one value for each."
+                )
+        if self.eval_every and not self.eval_episodes:
+            raise MatineeError("eval_every needs eval_episodes of at least 1.")
+
+    @property
+    def for_env(self) -> dict[str, Any]:
+        """The keyword arguments of `make_env` for training."""
+        return {name: getattr(self, name) for name in hints(EnvSettings)}
+
+    @property
+    def for_eval_env(self) -> dict[str, Any]:
+        """The keyword arguments of `make_env` for evaluation."""
+        inherited = self.env_args if self.eval_env is None else {}
+        arguments = inherited if self.eval_env_args is None else self.eval_env_args
+        return self.for_env | {"env_args": arguments, "workers": None}
+
+
+# These say how one process was started, not what was trained, so a run does not record them.
+UNRECORDED = ("out", "force", "quiet", "coordinator", "num_processes", "process_id")
+# What may differ when a run continues. Anything else would make it another run.
+CHANGEABLE = (
+    *("steps", "log_every", "eval_every", "eval_episodes", "eval_env", "eval_env_args"),
+    *("checkpoint_every", "keep_checkpoints", "drop_nonfinite", "devices", "replay_on"),
+    *("env", "env_args", "workers", "quiet", "coordinator", "num_processes", "process_id"),
+)

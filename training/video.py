@@ -1,0 +1,36 @@
+"""Frames to a GIF or MP4 file."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..utils.errors import MatineeError, require
+from .folder import writing
+
+_FRAMES_PER_SECOND = 25
+
+
+@contextlib.contextmanager
+def recording(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that takes frames [H, W, 3]. The file appears only if all goes well."""
+    import imageio.v2 as imageio
+
+    suffix = path.suffix.lower()
+    if suffix not in (".gif", ".mp4"):
+        raise MatineeError(f"A video is a .gif or an .mp4 file, not {path.name!r}.")
+    options = {"duration": 1000 / _FRAMES_PER_SECOND, "loop": 0}
+    if suffix == ".mp4":
+        require("imageio_ffmpeg", "video")
+        options = {"fps": _FRAMES_PER_SECOND, "macro_block_size": 2}
+    draft = path.with_name(f".draft-{path.stem}{suffix}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with imageio.get_writer(draft, **options) as writer:  # type: ignore[call-overload]
+            yield writer.append_data
+        with writing(path):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
