@@ -134,7 +134,7 @@ class Agent(AgentSettings):
         progress: Any,
         axis: Axis,
     ) -> tuple[State, Metrics]:
-        """One gradient step. `weights` sum to 1 over all devices, and so must the metrics be summed."""
+        """One gradient step. `weights` sum to 1 over all devices; metrics are this one's share."""
 
         def mean_loss(params: dict[str, Tree]) -> tuple[jax.Array, Loss]:
             result = loss(state.model.with_params(params))

@@ -40,7 +40,7 @@ class Policy:
     def act(
         self, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array | None = None
     ) -> tuple[Tree, jax.Array]:
-        """As `distribution`, but returns the action tree: sampled with `noise`, or the likeliest."""
+        """As `distribution`, but gives the action tree: drawn with `noise`, or the likeliest."""
         distribution, memory = self.distribution(observation, mask, memory)
         action = distribution.mode() if noise is None else distribution.sample(noise)
         return self.layout.to_environment(action), memory

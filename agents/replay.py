@@ -28,7 +28,7 @@ class Replay(struct.PyTreeNode):
 
     @classmethod
     def init(cls, row: Block, lanes: int, capacity: int, rollout: int) -> Self:
-        """Room for `capacity` transitions like the unbatched `row`, in blocks of `rollout` steps."""
+        """Room for `capacity` transitions like the unbatched `row`, `rollout` steps at a time."""
         count = max(-(-capacity // lanes), rollout) + 1
         frame = row.observation, row.mask
         affordable = _FINAL_BYTES // (lanes * max(count_bytes(frame), 1))

@@ -135,7 +135,7 @@ def single_lanes(
 
 
 def _from_instance(env: Any, settings: EnvSettings, owned: bool) -> Any:
-    if isinstance(env, HostLanes | CompiledLanes) or _is_unity(env):
+    if isinstance(env, HostLanes | CompiledLanes) or is_unity(env):
         if dataclasses.replace(settings, env_args={}) != EnvSettings():
             raise MatineeError("These lanes are made already. Give their settings to make_env.")
         return Borrowed(env) if isinstance(env, HostLanes) and not owned else env
@@ -176,7 +176,10 @@ def _is_single(env: Any) -> bool:
     return (isinstance(env, gymnasium.Env) or has_spec_method) and "envpool" not in _packages(env)
 
 
-def _is_unity(env: Any) -> bool:
+def is_unity(env: Any) -> bool:
+    """Whether `env` is a Unity game, or the name of one."""
+    if isinstance(env, str):
+        return _split(env)[0] == "unity"
     return type(env).__module__.startswith(f"{__package__}.unity")
 
 

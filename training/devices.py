@@ -1,6 +1,7 @@
 """Setting up JAX for a run, and choosing its devices."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from typing import Any
@@ -13,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from ..agents.agent import Agent
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, has_images
+from .placement import Placement
 from .settings import RunSettings
 
 _CACHE_BYTES = 2**30
@@ -36,7 +38,18 @@ def prepare_jax(devices: int | None = None) -> None:
             jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
-def choose_devices(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs: int) -> list[Any]:
+def resolve(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs: int) -> tuple:
+    """The agent, the settings and the placement, with every open choice made."""
+    agent = agent.resolve(spec, num_envs)
+    devices = _choose_devices(agent, spec, settings, num_envs)
+    log_every = min(max(settings.steps // 100, 10_000), max(settings.steps // 10, 1))
+    settings = dataclasses.replace(
+        settings, num_envs=num_envs, devices=len(devices), log_every=settings.log_every or log_every
+    )
+    return agent, settings, Placement(devices, settings.seeds)
+
+
+def _choose_devices(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs: int) -> list[Any]:
     """The devices that share the seeds, or else the lanes, evenly."""
     available, shared = jax.devices(), settings.seeds or num_envs
     what = f"{shared} {'seeds' if settings.seeds else 'environments'}"

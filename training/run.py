@@ -12,19 +12,18 @@ import jax
 from ..agents.agent import Agent
 from ..agents.policy import Policy
 from ..envs.lanes import CompiledLanes
-from ..envs.make import is_compiled, lanes_of, make_env
+from ..envs.make import is_compiled, is_unity, lanes_of, make_env
 from ..utils.errors import MatineeError, unknown
 from ..utils.settings import SWEEPABLE, hints
 from .compiled_engine import CompiledEngine
 from .config import build_run
-from .devices import choose_devices, prepare_jax
+from .devices import prepare_jax, resolve
 from .engine import Engine
 from .evaluation import Evaluator
 from .folder import read_config, refuse_taken
 from .host_engine import HostEngine
 from .logs import Row
 from .opening import open_session
-from .placement import Placement
 from .settings import CHANGEABLE, RunSettings
 
 
@@ -108,7 +107,7 @@ def launch(
     resuming: bool = False,
     keep: bool = True,
 ) -> Any:
-    """Run to the end. Unless told to `keep` them, more devices than there are become as many as pay."""
+    """Run to the end. Unless told to `keep` it, a device count that is too high is chosen anew."""
     _check_sweep(agent, settings)
     if settings.out and not resuming:
         refuse_taken(settings.out, settings.force)
@@ -137,20 +136,13 @@ def launch(
     return runs if settings.seeds else runs[0]
 
 
-def resolve(agent: Agent, spec: Any, settings: RunSettings, num_envs: int) -> tuple:
-    """The agent, the settings and the placement, with every open choice made."""
-    agent = agent.resolve(spec, num_envs)
-    devices = choose_devices(agent, spec, settings, num_envs)
-    log_every = min(max(settings.steps // 100, 10_000), max(settings.steps // 10, 1))
-    settings = dataclasses.replace(
-        settings, num_envs=num_envs, devices=len(devices), log_every=settings.log_every or log_every
-    )
-    return agent, settings, Placement(devices, settings.seeds)
-
-
 def _make_engine(
     agent: Agent, env: Any, settings: RunSettings, stack: contextlib.ExitStack
 ) -> Engine:
+    if is_unity(env):
+        from .unity import unity_engine
+
+        return unity_engine(agent, env, settings, stack)
     runs, machines = settings.seeds or 1, jax.process_count()
     wide = jax.default_backend() != "cpu" and not settings.seeds
     num_envs = settings.num_envs or agent.default_envs(wide and bool(is_compiled(env)))

@@ -142,7 +142,7 @@ class SAC(SACSettings, Agent):
         progress: Any,
         axis: Axis,
     ) -> tuple[State, Metrics]:
-        """Make the updates that `block` has earned, on `sample(index, key)`: replay may be anywhere."""
+        """The updates that `block` has earned, on `sample(index, key)`: replay may be anywhere."""
         steps = total(block.valid.sum(), axis)
         target, warmup_left, owed = state.extra
         owed += self.updates_per_step * jnp.maximum(steps - warmup_left, 0)
