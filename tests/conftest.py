@@ -1,8 +1,16 @@
 import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
 import pytest
+
+# Through the environment, so that the processes that tests start are set up alike.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="matinee-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
