@@ -45,19 +45,22 @@ class Demo(NamedTuple):
     observations: tuple[np.ndarray, ...]
     masks: np.ndarray
     actions: dict[str, np.ndarray]  # as stored: the action taken *before* the observation
-    rewards: np.ndarray  # earned by that action
+    rewards: np.ndarray  # earned since the previous record
     done: np.ndarray
     interrupted: np.ndarray
+    # Some files of around 2019 hold the action chosen *at* each observation, and so end with none.
+    actions_are_shifted: bool
 
     @property
     def transitions(self) -> Transitions:
         """Each observation with the action chosen at it. None leads out of a terminal record."""
         now = np.flatnonzero(~self.done[:-1])
         after = now + 1
+        chosen = now if self.actions_are_shifted else after
         return Transitions(
             observation=tuple(sensor[now] for sensor in self.observations),
             mask=self.masks[now],
-            action={key: part[after] for key, part in self.actions.items()},
+            action={key: part[chosen] for key, part in self.actions.items()},
             reward=self.rewards[after],
             next_observation=tuple(sensor[after] for sensor in self.observations),
             next_mask=self.masks[after],
@@ -103,7 +106,7 @@ def _read(file: io.BytesIO, order: ImageOrder | None) -> Demo:
     sensor = functools.partial(
         Sensor,
         declares_channels_first=False,
-        sends_channels_first=None if order is None else order == "channels_first",
+        sends_channels_first=order != "channels_last",
     )
     behavior = Behavior(actions, records[0], sensor)
     return Demo(
@@ -117,6 +120,7 @@ def _read(file: io.BytesIO, order: ImageOrder | None) -> Demo:
         rewards=behavior.rewards(records)[0],
         done=np.array([record.done for record in records]),
         interrupted=np.array([record.done and record.interrupted for record in records]),
+        actions_are_shifted=bool(pairs[0].action.ByteSize()) and not pairs[-1].action.ByteSize(),
     )
 
 

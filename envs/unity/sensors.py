@@ -18,12 +18,12 @@ class Sensor:
     """Made from a sensor's first observation. Bad data raises a ValueError that describes it.
 
     Images come out channel-last. `declares_channels_first` says how to read the shape of one that
-    has no dimension properties. `sends_channels_first` gives the order of an image's floats; if it
-    is None, they are in the order of the shape.
+    has no dimension properties. `sends_channels_first` says whether the floats of an image with a
+    channel-first shape really are in that order.
     """
 
     def __init__(
-        self, first: Proto, declares_channels_first: bool, sends_channels_first: bool | None
+        self, first: Proto, declares_channels_first: bool, sends_channels_first: bool
     ) -> None:
         self.is_goal = first.type == _GOAL
         shape, properties = tuple(first.shape), tuple(first.dimension_properties)
@@ -38,9 +38,7 @@ class Sensor:
                 shape = (*shape[1:], shape[0])
             if first.compressed:
                 self._png = PngDecoder(shape, tuple(first.channel_mapping))
-            self._planar = (
-                declares_channels_first if sends_channels_first is None else sends_channels_first
-            )
+            self._planar = declares_channels_first and sends_channels_first
             self.spec = Image(shape, "uint8" if first.compressed else "float32")
         elif len(shape) == 2 and properties == _VARIABLE_LENGTH:
             self.spec = Entities(shape, padding=0.01)

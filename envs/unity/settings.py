@@ -101,7 +101,8 @@ class UnitySettings(Settings):
     """The behaviours to control, by default all. Agents of the others get zeros, and the first
     option that their mask allows."""
     float_image_order: ImageOrder | None = None
-    """The order of an uncompressed image's numbers, where the package version misleads."""
+    """The true order of the numbers of uncompressed images that declare their channels first.
+    By default it follows from the package version, which is 3.0.0 or later for such images."""
 
 
 def _check_interval(low: float, high: float) -> None:

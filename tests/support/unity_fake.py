@@ -198,7 +198,7 @@ class _Team:
                 records.append({**record, "reward": reward, "done": True})
             else:
                 record["reward"] = reward
-            forbidden = bytes(option == (cue + 1) % 3 for option in range(sum(self.branches)))
+            forbidden = bytes(option == int(cue + 1) % 3 for option in range(sum(self.branches)))
             records.append({**record, "forbidden": forbidden})
         self.age %= EPISODE
         return records
