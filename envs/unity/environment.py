@@ -227,14 +227,14 @@ class UnityEnv:
         for game in self._games:
             while game.output is None:
                 try:
-                    game.receive(self._greet, self.should_stop)
+                    output = game.receive(self._greet, self.should_stop)
                 except Crashed as crash:
                     game.restart(crash)
                     game.seed = (game.seed + self.num_envs) % 2**31
                     self._abandon(game)
                     self._streams[game.index] = {}
                 else:
-                    self._read_channels(game.output.side_channels)
+                    self._read_channels(output.side_channels)
 
     def _greet(self, game: Game) -> bytes:
         assert game.versions

@@ -56,8 +56,10 @@ class Game:
             self.server.close()
             raise
 
-    def receive(self, greeting: Callable[["Game"], bytes], should_stop: Callable[[], bool]) -> None:
-        """Wait until there is an `output`. A new game first gets the frames of `greeting`."""
+    def receive(
+        self, greeting: Callable[["Game"], bytes], should_stop: Callable[[], bool]
+    ) -> Proto:
+        """Wait for the next `output`. A new game first gets the frames of `greeting`."""
         while self.output is None:
             content = self._take(should_stop)
             for behavior in content.hello.behaviors:
@@ -74,6 +76,7 @@ class Game:
                     f"{self.name} sent a message with no records in the middle of the run. "
                     f"Is a second game using port {self.server.port}?"
                 )
+        return self.output
 
     def send(self, reply: Proto, reset: bool = False) -> None:
         reply.header.status = schema.OK
