@@ -31,7 +31,7 @@ def unity_faults(
     if any(tensor.external_data for tensor in graph.initializer):
         return ["Some weights lie outside the file."]
     stored = stored_values(graph)
-    outputs = {port.name: stored.get(port.name) for port in graph.output}
+    outputs: dict[str, Any] = {port.name: stored.get(port.name) for port in graph.output}
     if faults := list(_header_faults(outputs)):
         return faults
     memory = int(outputs["memory_size"].item())

@@ -11,6 +11,7 @@ import numpy as np
 from ..agents.policy import Policy
 from ..networks.distributions import Hybrid
 from ..utils.actions import Action
+from ..utils.errors import MatineeError
 from ..utils.specs import MASK, Leaf, Tree, join, leaves, map_leaves, stored_dtype
 from .lowering import Port, lower
 from .nodes import cast
@@ -85,6 +86,8 @@ class GenericForm:
             self.ports[MASK] = Port((self.spec.mask_size,), bool)
         if policy.memory_size:
             self.ports["memory"] = Port((policy.memory_size,))
+        if not self.ports:
+            raise MatineeError("The policy's observations are empty, but a file needs an input.")
 
     def build(self) -> Any:
         inputs, results = lower(self._act, self.ports)

@@ -84,7 +84,7 @@ def _run(program: Any, arguments: Sequence[Any]) -> list[Any]:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _apply(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def _apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
     inputs, outputs = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
     if primitive.name in _CALLS:

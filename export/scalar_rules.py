@@ -26,10 +26,16 @@ _RENAMED = {
 
 
 def differs(x: Tensor, y: Tensor | float) -> Tensor:
-    """Opset 9 has no Equal for floats."""
-    if x is y:  # JAX's test for NaN, which is neither below 1 nor above 0
-        return sub(1, elementwise("Max", less(x, 1), less(0, x)))
+    """For numbers other than NaN. Opset 9 has no Equal for floats."""
     return less(0, absolute(sub(x, y)))
+
+
+def _equal(x: Tensor, y: Tensor, *, types: Any, **_: Any) -> Tensor:
+    result = sub(1, differs(x, y))
+    if types[0].kind == "f":
+        for z in (x, y):  # only NaN is neither below 1 nor above 0
+            result = mul(result, elementwise("Max", less(z, 1), less(0, z)))
+    return result
 
 
 def clamp(low: Tensor | float, x: Tensor, high: Tensor | float) -> Tensor:
@@ -110,8 +116,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "gt": lambda x, y, **_: less(y, x),
     "ge": lambda x, y, **_: sub(1, less(x, y)),
     "le": lambda x, y, **_: sub(1, less(y, x)),
-    "eq": lambda x, y, **_: sub(1, differs(x, y)),
-    "ne": lambda x, y, **_: differs(x, y),
+    "eq": _equal,
+    "ne": lambda x, y, **p: sub(1, _equal(x, y, **p)),
     "is_finite": lambda x, **_: less(absolute(x), jnp.inf),
     "neg": lambda x, **_: mul(x, -1),
     "div": lambda x, y, types, **_: _truncate(div(x, y)) if types[0].kind in "iu" else div(x, y),

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from export_policies import onnx, open_file, random_masks, random_policy, signature, with_params
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from matinee.agents import PPO, SAC, Policy
 from matinee.export import forms, lowering, scalar_rules, to_onnx
 from matinee.utils.errors import MatineeError
-from matinee.utils.specs import Category, EnvSpec, Image, Real
+from matinee.utils.specs import Category, Entities, EnvSpec, Image, Real, join, leaves
 
 BOUNDED = EnvSpec(Real(3), {"push": Real(2, 0, 5), "tool": Category(4)}, masked=True)
 
@@ -90,6 +92,53 @@ def test_memory_follows_the_policy_through_an_episode(agent, cell, tmp_path):
         theirs = found["next_memory"]
         np.testing.assert_allclose(found["action"][0], action, 0, 1e-4)
     np.testing.assert_allclose(theirs[0], ours, 0, 1e-4)
+
+
+def trees(leaf):
+    return st.recursive(
+        leaf,
+        lambda part: (
+            st.tuples(part, part) | st.dictionaries(st.sampled_from("ab"), part, min_size=1)
+        ),
+        max_leaves=4,
+    )
+
+
+SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])
+REALS = st.builds(
+    Real,
+    SHAPES,
+    st.sampled_from([-np.inf, -1, 0]),
+    st.sampled_from([1, 1000, np.inf]),
+    st.sampled_from(["float32", "float64", "int64"]),
+)
+CATEGORIES = st.builds(Category, st.integers(1, 3), SHAPES, st.integers(-1, 1))
+OTHERS = st.sampled_from(
+    [Image((3, 4)), Image((4, 4, 2), "bool"), Entities((1, 2)), Entities((3, 3))]
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(
+    st.builds(
+        EnvSpec, trees(REALS | CATEGORIES | OTHERS), trees(REALS | CATEGORIES), st.booleans()
+    ),
+    st.builds(
+        lambda agent, **chosen: agent(hidden=(4,), encoder_width=4, memory_size=2, **chosen),
+        st.sampled_from([PPO, SAC]),
+        activation=st.sampled_from(["tanh", "relu", "swish", "elu", "gelu", "leaky_relu"]),
+        layer_norm=st.sampled_from(["none", "both"]),
+        residual=st.booleans(),
+        memory=st.sampled_from([None, "lstm", "gru"]),
+    ),
+)
+def test_any_spec_and_settings_pass_the_comparison(tmp_path_factory, spec, agent):
+    path = tmp_path_factory.mktemp("any") / "policy.onnx"
+    graph = onnx.load(to_onnx(random_policy(agent, spec), path, sample=True)).graph
+    shapes = {name: tuple(shape[1:]) for name, (_, shape) in signature(graph.output).items()}
+    for name, leaf in leaves(spec.action).items():
+        assert shapes[join("action", name)] == shapes[join("sampled_action", name)] == leaf.shape
 
 
 def test_bfloat16_policies_are_exported_in_float32(policy, tmp_path):

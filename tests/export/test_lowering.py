@@ -84,6 +84,8 @@ CASES = {
         lambda x: jnp.sign(x) * jnp.log1p(jnp.abs(x)),
         lambda x: x**5 + (x * x + 1) ** -2 + x**0 + jnp.abs(x) ** 0.3,
         lambda x: jnp.nan_to_num(jnp.log(x)),
+        lambda x: jnp.sqrt(jnp.floor(x)) == 0,
+        lambda x: jnp.isinf(1 / jnp.floor(x)),
         lambda x: jnp.clip(jnp.clip(x, -1, -0.5), 0.5, 2),
         lambda x: jnp.clip(x, np.linspace(-1, 0, 6), np.linspace(0, 1, 6)),
         lambda x: lax.clamp(-0.3, x, 0.2),
