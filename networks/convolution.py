@@ -14,6 +14,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 # XLA's fastest CPU kernel declines convolutions of 16 channels or fewer, and fills its vector
 # registers from about this many.
@@ -101,8 +102,19 @@ def _backward(window: _Window, inputs: Any, gradient: jax.Array) -> tuple[jax.Ar
     return lax.platform_dependent(*inputs, gradient, cpu=on_cpu, default=elsewhere)
 
 
-_convolve = jax.custom_vjp(_stock, nondiff_argnums=(2,))
-_convolve.defvjp(lambda x, kernel, window: (_forward(x, kernel, window), (x, kernel)), _backward)
+def _with_fast_gradients(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    result = jax.custom_vjp(function, nondiff_argnums=(2,))
+    result.defvjp(lambda x, kernel, window: (_forward(x, kernel, window), (x, kernel)), _backward)
+    return result
+
+
+_convolve = _with_fast_gradients(_stock)
+
+
+@_with_fast_gradients
+def _one_by_one(x: jax.Array, kernel: jax.Array, window: _Window) -> jax.Array:
+    """Under `vmap`, a loop over the seeds is faster than the grouped convolution that JAX makes."""
+    return sequential_vmap(functools.partial(_stock, window=window))(x, kernel)
 
 
 def _folded(x: jax.Array, kernel: jax.Array, window: _Window) -> jax.Array:
@@ -114,14 +126,14 @@ def _folded(x: jax.Array, kernel: jax.Array, window: _Window) -> jax.Array:
     wanted = (2 * _CHANNELS if inputs < 8 else _CHANNELS) // filters
     fold = max((n for n in range(2, min(wanted, 4) + 1) if width % n == 0), default=1)
     if fold == 1 or window.dilation[-1] > 1:
-        return _stock(x, kernel, window)
+        return _one_by_one(x, kernel, window)
     before, after = [(0, 0)] * (kernel.ndim - 3), [(0, 0)] * 2
     shifted = [
         jnp.pad(kernel, [*before, (i * stride, (fold - 1 - i) * stride), *after])
         for i in range(fold)
     ]
     wide = window._replace(strides=(*window.strides[:-1], fold * stride))
-    y = _stock(x, jnp.concatenate(shifted, axis=-1), wide)
+    y = _one_by_one(x, jnp.concatenate(shifted, axis=-1), wide)
     return y.reshape(*y.shape[:-2], width, filters)
 
 
@@ -168,7 +180,7 @@ def _kernel_gradient(
         x = lax.slice_in_dim(x, 0, min(max(end, 1), x.shape[axis]), axis=axis)
         padding.append((low, end - x.shape[axis]))
     swapped = _Window(window.dilation, tuple(padding), window.strides, window.precision)
-    y = _stock(x.swapaxes(0, -1), jnp.moveaxis(gradient, 0, -2), swapped)
+    y = _one_by_one(x.swapaxes(0, -1), jnp.moveaxis(gradient, 0, -2), swapped)
     return jnp.moveaxis(y, 0, -2)
 
 

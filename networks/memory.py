@@ -104,6 +104,6 @@ class Memory(nn.Module):
         """A gate with the bias log(n) keeps its value for about n steps (arXiv 1804.11188)."""
         bias = np.zeros((_GATES[self.kind], self.units))
         bias[1] = np.linspace(np.log(_LONGEST), 0, self.units)
-        if self.kind == "lstm":  # slow cells write less, or they would saturate
-            bias[0] = -bias[1]
+        if self.kind == "lstm":  # slow cells write less, so that noise fills all cells alike
+            bias[0] = -bias[1] / 2
         return bias.ravel()

@@ -12,6 +12,7 @@ from jax.custom_batching import sequential_vmap
 from jax.nn.initializers import Initializer
 
 from ..utils.errors import unknown
+from .dense import dense
 
 Activation: TypeAlias = str | Callable[[jax.Array], jax.Array]
 
@@ -78,8 +79,8 @@ class MLP(nn.Module):
         """[B, F] to [B, sizes[-1]]. A `goal` [B, G] generates the last layer's weights."""
         activation = activation_function(self.activation)
 
-        def dense(size: int, x: jax.Array) -> jax.Array:
-            return nn.Dense(size, kernel_init=self.kernel_init)(x)
+        def layer(size: int, x: jax.Array) -> jax.Array:
+            return dense(size, kernel_init=self.kernel_init)(x)
 
         def activate(x: jax.Array) -> jax.Array:
             return activation(nn.LayerNorm()(x) if self.layer_norm else x)
@@ -88,12 +89,12 @@ class MLP(nn.Module):
         if self.residual and ordinary:
             for index, size in enumerate(ordinary):
                 if index == 0 or size != x.shape[-1]:
-                    x = dense(size, x)
-                x += dense(size, activation(dense(self.expansion * size, nn.LayerNorm()(x))))
+                    x = layer(size, x)
+                x += layer(size, activation(layer(self.expansion * size, nn.LayerNorm()(x))))
             x = nn.LayerNorm()(x)
         else:
             for size in ordinary:
-                x = activate(dense(size, x))
+                x = activate(layer(size, x))
         if goal is not None and self.sizes:
             x = activate(GeneratedDense(self.sizes[-1])(x, goal))
         return x

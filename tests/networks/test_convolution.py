@@ -130,7 +130,9 @@ def loss(variables, x):
     return memory.apply(variables[1], features, stored, load)[0].sum()
 
 whole = jax.jit(jax.grad(loss))(variables, x)
-split = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+per_seed = jax.vmap(jax.grad(loss))
+split = jax.shard_map(per_seed, mesh=mesh, in_specs=(P(), P(None, "d")), out_specs=P())
+variables, x, whole = jax.tree.map(lambda a: np.stack([a, a]), (variables, x, whole))
 chex.assert_trees_all_close(jax.jit(split)(variables, x), whole, rtol=1e-3, atol=1e-5)
 
 draw = jax.vmap(lambda key: orthogonal()(key, (3, 3)))
