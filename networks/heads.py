@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from ..utils.actions import ActionLayout
+from .dense import dense
 from .distributions import Hybrid
 from .mlp import orthogonal
 
@@ -24,7 +25,7 @@ class HybridHead(nn.Module):
         dimensions, options = self.layout.dimensions, sum(self.layout.branches)
         width = dimensions * (1 + self.squash) + options
         # Small weights start every state at the same, widest policy.
-        outputs = nn.Dense(width, kernel_init=orthogonal(0.01))(features.astype(jnp.float32))
+        outputs = dense(width, kernel_init=orthogonal(0.01))(features.astype(jnp.float32))
         mean, logits = outputs[..., :dimensions], outputs[..., width - options :]
         log_std = outputs[..., dimensions : width - options]
         if dimensions and not self.squash:
@@ -45,5 +46,5 @@ class ValueHead(nn.Module):
     @nn.compact
     def __call__(self, features: jax.Array, options: jax.Array | None = None) -> jax.Array:
         width = 1 if options is None else 1 + options.shape[-1]
-        terms = nn.Dense(width, kernel_init=orthogonal(1.0))(features.astype(jnp.float32))
+        terms = dense(width, kernel_init=orthogonal(1.0))(features.astype(jnp.float32))
         return terms[..., 0] if width == 1 else terms[..., 0] + (options * terms[..., 1:]).sum(-1)
