@@ -4,6 +4,7 @@ from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .host_collector import HostCollector as HostCollector
 from .loading import load as load
+from .report.files import write_report as write_report
 from .run import Run as Run
 from .run import resume as resume
 from .run import train as train
