@@ -1,7 +1,6 @@
 import base64
 import csv
 import itertools
-import json
 import re
 import subprocess
 import sys
@@ -218,12 +217,14 @@ def test_a_run_without_rows_is_listed(tmp_path):
         ("run --out r.html --csv run/metrics.jsonl", "ends in .csv"),
         ("run --out run/config.yaml/r.html", "Cannot write"),
         ("run broken --out r.html", "broken is damaged"),
+        ("run garbled --out r.html", "metrics.jsonl is not a row"),
     ],
 )
 def test_mistakes_are_explained(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "run", [None])
-    (write_run(tmp_path / "broken", [1]) / "metrics.jsonl").write_text(json.dumps([1]) + "\n")
+    (write_run(tmp_path / "broken", [1]) / "config.yaml").write_text("seed: 0")
+    (write_run(tmp_path / "garbled", [1]) / "metrics.jsonl").write_text("[1]\n")
     (tmp_path / "empty").mkdir()
     with pytest.raises(MatineeError, match=re.escape(message)):
         main(arguments.split())

@@ -42,7 +42,7 @@ _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 def choose_colours(environments: Mapping[str, Sequence[Group]]) -> dict[Group, str]:
     """A label keeps its colour from one environment to the next, if the palette is enough."""
     everywhere = list(dict.fromkeys(g.label for groups in environments.values() for g in groups))
-    colours = {}
+    colours: dict[Group, str] = {}
     for groups in environments.values():
         labels = everywhere if len(everywhere) <= len(_PALETTE) else [g.label for g in groups]
         many = matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, len(labels)))
