@@ -12,8 +12,9 @@ from ..agents.agent import Agent
 from ..envs.lanes import EMPTY_MASK, CompiledLanes, faults
 from .compiled_collector import Report, collect, start_lanes
 from .engine import CARRY, Carry, Engine, Learned, Member
+from .host_replay import HostReplay
 from .keys import COLLECT, RESET, key_for
-from .placement import COMMON, WHOLE, Placement
+from .placement import BLOCK, COMMON, LANES, WHOLE, Placement
 from .settings import RunSettings
 from .tally import Fault, Tally
 
@@ -37,6 +38,9 @@ class CompiledEngine(Engine):
         self.loop = placement.run(
             self._loop, (CARRY, WHOLE, COMMON, COMMON, COMMON), (CARRY, WHOLE), donate_argnums=0
         )
+        self._collect = placement.run(
+            self.collect, (CARRY, WHOLE, COMMON, COMMON), (CARRY, BLOCK, LANES), donate_argnums=0
+        )
 
     def create(self, member: Member) -> Carry:
         carry, key = super().create(member), key_for(member.seed, RESET)
@@ -52,6 +56,8 @@ class CompiledEngine(Engine):
     def advance(
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
     ) -> None:
+        if self.host_replay:
+            return self._advance_in_steps(self.host_replay, count, step, tallies[0])
         self.carry, results = self.loop(self.carry, *self.arguments(count, step))
         self.iteration += count
         results = jax.device_get(results)
@@ -70,25 +76,39 @@ class CompiledEngine(Engine):
             tally.fault = Fault(self._faults[kind], time * self.num_envs + lane + 1, lane)
         return tally
 
-    def collect(self, member: Member, carry: Carry, iteration: Any, index: Any) -> tuple:
-        """The lanes, block and `Collected` of a call's `index`-th iteration."""
+    def collect(self, carry: Carry, member: Member, iteration: Any, index: Any) -> tuple:
+        """The carry, block and `Collected` of a call's `index`-th iteration."""
         agent, key = (
             self.agent.with_traced(member.settings),
             key_for(member.seed, COLLECT, iteration),
         )
         axes = self.placement.axis, self.placement.batch_axis
         lanes, block, report = collect(agent, self.env, carry.state, carry.lanes, key, *axes)
-        return lanes, block, self._digest(report, index)
+        return carry._replace(lanes=lanes), block, self._digest(report, index)
+
+    def _advance_in_steps(self, replay: HostReplay, count: int, step: int, tally: Tally) -> None:
+        for _ in range(count):
+            member, iteration, _, line = self.arguments(1, step + tally.steps)
+            moving, block, collected = self._collect(
+                self.carry._replace(replay=None), member, iteration, np.int32(0)
+            )
+            carry = moving._replace(replay=self.carry.replay)
+            progress = line[0] + line[1] * np.float32(iteration)
+            self.carry, learned = replay.learn(carry, member, block, iteration, progress)
+            self.iteration += 1
+            latest = self.tally(jax.device_get(collected), 1)
+            self.note(jax.device_get(learned), latest)
+            tally.absorb(latest)
 
     def _loop(self, carry: Carry, member: Member, start: Any, count: Any, line: Any) -> tuple:
         @jax.jit  # traced once, for the results' shapes and for the loop
         def iterate(carry: Carry, index: jax.Array) -> tuple[Carry, Collected, Learned]:
             iteration = start + index.astype(jnp.uint32)
-            lanes, block, collected = self.collect(member, carry, iteration, index)
-            state = carry.state.replace(replay=carry.replay)
-            progress = line[0] + line[1] * iteration
-            state, learned = self.learn(member, state, block, iteration, progress)
-            return Carry(state.replace(replay=None), state.replay, lanes), collected, learned
+            carry, block, collected = self.collect(carry, member, iteration, index)
+            carry, learned = self.learn(
+                carry, member, block, iteration, line[0] + line[1] * iteration
+            )
+            return carry, collected, learned
 
         def body(index: jax.Array, loop: tuple[Carry, Collected, Learned]) -> tuple:
             carry, collected, learned = iterate(loop[0], index)

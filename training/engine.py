@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..agents.agent import Agent, State
+from ..agents.agent import Agent
 from ..agents.model import Model
 from ..utils.block import Block
 from ..utils.specs import EnvSpec, Tree
+from .host_replay import HostReplay
 from .keys import INIT, LEARN, key_for
 from .placement import LANES, WHOLE, Placement
 from .settings import RunSettings
@@ -66,6 +67,7 @@ class Engine(ABC):
         self._member = placement.put(placement.stack(self.members), WHOLE)
         self._create = jax.jit(self.create)  # traced once, for the shapes and for the arrays
         self.shapes: Carry = jax.eval_shape(self._create, self.members[0])
+        self.host_replay = HostReplay.if_needed(self)
 
     def create(self, member: Member) -> Carry:
         """One seed's first carry."""
@@ -77,14 +79,25 @@ class Engine(ABC):
 
     def start(self, models: Model | None = None) -> None:
         """Begin a run, perhaps from the weights and statistics of `models` in every seed."""
-        self.carry: Carry = self.placement.create(self._create, CARRY)(self._member)
+
+        def on_devices(member: Member) -> Carry:
+            carry = self._create(member)
+            return carry._replace(replay=None) if self.host_replay else carry
+
+        self.carry: Carry = self.placement.create(on_devices, CARRY)(self._member)
+        if self.host_replay:
+            self.carry = self.carry._replace(replay=self.host_replay.create())
         if models is not None:
             model = self.placement.put(self.placement.stack([models] * len(self.members)), WHOLE)
             self.carry = self.carry._replace(state=self.agent.adopt(self.carry.state, model))
 
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:
         """Continue a run from each seed's host arrays."""
-        self.carry = self.placement.put(self.placement.stack(carries), CARRY)
+        carry = self.placement.stack(carries)
+        if self.host_replay:
+            replay = jax.device_put(carry.replay, self.host_replay.device, may_alias=False)
+            carry = self.placement.put(carry._replace(replay=None), CARRY)._replace(replay=replay)
+        self.carry = carry if self.host_replay else self.placement.put(carry, CARRY)
         self.iteration = iteration
 
     def snapshot(self, index: int) -> Carry:
@@ -104,12 +117,14 @@ class Engine(ABC):
         """
 
     def learn(
-        self, member: Member, state: State, block: Block, iteration: Any, progress: Any
-    ) -> tuple[State, Learned]:
+        self, carry: Carry, member: Member, block: Block, iteration: Any, progress: Any
+    ) -> tuple[Carry, Learned]:
         """One seed's learning phase on one device."""
         agent, key = self.agent.with_traced(member.settings), key_for(member.seed, LEARN, iteration)
-        learned, metrics = agent.learn(state, block, key, progress, self.placement.axis)
-        return learned, self.summarize(metrics, learned.updates - state.updates)
+        state = carry.state.replace(replay=carry.replay)
+        state, metrics = agent.learn(state, block, key, progress, self.placement.axis)
+        learned = self.summarize(metrics, state.updates - carry.state.updates)
+        return Carry(state.replace(replay=None), state.replay, carry.lanes), learned
 
     def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:
         self.metric_names = sorted(metrics)

@@ -29,6 +29,8 @@ def check_memory(engine: Engine) -> None:
     runs = len(engine.members)
     replay = runs * count_bytes(engine.shapes.replay)
     rollout = runs * engine.block_steps * (row + 32) * _COPIES_OF_ROLLOUT
+    if engine.host_replay and rollout < available:
+        available, rollout = free_bytes(engine.host_replay.device), 0
     if replay + rollout > available:
         what, advice = (
             ("Replay", "capacity") if replay > rollout else ("A rollout", "rollout or num_envs")

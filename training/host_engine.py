@@ -1,7 +1,6 @@
 """Environments outside JAX: a Python collector, and one compiled call per learning phase."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +9,12 @@ from ..agents.agent import Agent
 from ..envs.lanes import HostLanes
 from ..utils.block import Block
 from ..utils.specs import EnvSpec
-from .engine import CARRY, Carry, Engine, Learned, Member
+from .engine import CARRY, Carry, Engine, Learned
 from .host_collector import HostCollector
-from .placement import BLOCK, COMMON, WHOLE, Placement, agree
+from .machines import gather
+from .placement import BLOCK, COMMON, WHOLE, Placement
 from .settings import RunSettings
-from .tally import Tally
+from .tally import Fault, Tally
 
 
 class BlockEngine(Engine):
@@ -25,7 +25,7 @@ class BlockEngine(Engine):
     ) -> None:
         super().__init__(agent, spec, settings, placement)
         self._learn = placement.run(
-            self._learn_one, (CARRY, WHOLE, BLOCK, COMMON, COMMON), (CARRY, WHOLE), donate_argnums=0
+            self.learn, (CARRY, WHOLE, BLOCK, COMMON, COMMON), (CARRY, WHOLE), donate_argnums=0
         )
 
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:
@@ -40,18 +40,12 @@ class BlockEngine(Engine):
         if jax.process_count() > 1:
             block = self.placement.put(block, BLOCK, local=True)
         clock = np.uint32(self.iteration), np.float32(step / self.settings.steps)
-        self.carry, learned = self._learn(self.carry, self._member, block, *clock)
+        learn = self.host_replay.learn if self.host_replay else self._learn
+        self.carry, learned = learn(self.carry, self._member, block, *clock)
         self.iteration += 1
         learned = Learned(*map(np.asarray, learned))
         for index, tally in enumerate(tallies):
             self.note(self.placement.member(learned, index), tally)
-
-    def _learn_one(
-        self, carry: Carry, member: Member, block: Block, iteration: Any, progress: Any
-    ) -> tuple[Carry, Learned]:
-        state = carry.state.replace(replay=carry.replay)
-        state, learned = self.learn(member, state, block, iteration, progress)
-        return Carry(state.replace(replay=None), state.replay, None), learned
 
 
 class HostEngine(BlockEngine):
@@ -79,8 +73,20 @@ class HostEngine(BlockEngine):
             if collected is None:
                 break
             block, latest = collected
+            if jax.process_count() > 1:  # so that all count, schedule and stop alike
+                latest = [self._on_all_machines(tally) for tally in latest]
             self.learn_from(block, step + tallies[0].steps, latest)
             for tally, addition in zip(tallies, latest, strict=True):
                 tally.absorb(addition)
-            if any(agree(all(tally.fault for tally in tallies))):
+            if all(tally.fault for tally in tallies):
                 break
+
+    def _on_all_machines(self, own: Tally) -> Tally:
+        whole, parts = Tally(), gather(vars(own))
+        for part in parts:
+            whole.absorb(Tally(**part | {"fault": None}))
+        for field, after, lane in filter(None, (part["fault"] for part in parts)):
+            time = (after - 1) // (self.num_envs // len(parts))
+            fault = Fault(field, time * self.num_envs + lane + 1, lane)
+            whole.fault = min(whole.fault or fault, fault, key=lambda first: first.after)
+        return whole

@@ -4,6 +4,7 @@ Continuous actions are sampled and discrete ones are summed over exactly. There 
 for the continuous part and one for each branch.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -153,7 +154,7 @@ class SAC(SACSettings, Agent):
         )
 
         def update(state: State, index: jax.Array) -> tuple[State, Metrics]:
-            sample_key, update_key = jax.random.split(jax.random.fold_in(key, index))
+            sample_key, update_key = _update_keys(key, index)
             return self.update(state, sample(index, sample_key), update_key, progress, axis)
 
         state, metrics = repeat(update, state, due.astype(jnp.int32), axis)
@@ -167,6 +168,12 @@ class SAC(SACSettings, Agent):
         before, length = (self.burn_in, self.sequence) if self.memory else (0, 1)
         windows = -(-self.batch // (length * device_count(axis)))
         return replay.sample(key, windows, length + self.n_step - 1, before)
+
+    def sample_ahead(self, replay: Replay, key: jax.Array, block: Block) -> Block:
+        """The windows that `learn` would draw, stacked, for as many updates as `block` can earn."""
+        assert self.updates_per_step
+        indices = jnp.arange(math.ceil(self.updates_per_step * block.valid.size))
+        return jax.lax.map(lambda index: self.sample(replay, _update_keys(key, index)[0]), indices)
 
     def update(
         self, state: State, windows: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
@@ -262,6 +269,10 @@ class SAC(SACSettings, Agent):
         continuous = jnp.full(policy.mean.shape, self.continuous_entropy)
         discrete = self.discrete_entropy * jnp.log(jnp.maximum(legal, 1))
         return _per_temperature(policy, policy.expected(continuous, discrete))
+
+
+def _update_keys(key: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.random.split(jax.random.fold_in(key, index))
 
 
 def _outlook(
