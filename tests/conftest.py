@@ -1,4 +1,6 @@
+import functools
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -25,3 +27,21 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference files: set MATINEE_SHARED to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """`finished(agent)` is a tiny run in `run_toys.Gauge`. It is made once; do not change it."""
+    import run_toys
+
+    @functools.cache
+    def run(agent):
+        return run_toys.train(tmp_path_factory.mktemp(agent), agent, checkpoint_every=64)
+
+    return lambda agent="ppo": run(agent)
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    """The folder of the finished PPO run, to do with as a test likes."""
+    return shutil.copytree(finished().folder, tmp_path / "copy")

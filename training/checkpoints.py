@@ -1,11 +1,16 @@
 """Checkpoints through Orbax: named arrays and JSON, so that opening one runs no code."""
 
 import contextlib
-import functools
+import importlib
 import json
+import logging
+import re
+import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import jax
 import numpy as np
@@ -13,8 +18,11 @@ import numpy as np
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
 from ..utils.trees import named_leaves
+from .machines import leads
 
 FORMAT = 1
+# Orbax's name for a checkpoint that is not complete, and ours for one that is being removed.
+_DRAFT = ".orbax-checkpoint-tmp"
 
 
 class Checkpoints:
@@ -22,69 +30,88 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self._keep = folder, keep
-        self._opened = False
+        self._writer: Any = None
+        self._pending: Path | None = None
 
-    def save(self, step: int, meta: Mapping[str, Any], **parts: Tree) -> None:
-        """Start writing `parts`, replacing any checkpoint from this step on."""
+    def save(self, number: int, meta: Mapping[str, Any], **parts: Tree) -> None:
+        """Start writing `parts`, in place of any checkpoint from this number on."""
         import orbax.checkpoint as ocp
 
         items: dict[str, Any] = {"meta": ocp.args.JsonSave({"format": FORMAT, **meta})}
         for name, part in parts.items():
-            # Orbax refuses arrays without elements, and there is nothing in them to keep.
-            arrays = {path: x for path, x in named_leaves(part).items() if x.size}
+            # Orbax refuses arrays without elements, and takes names for paths.
+            arrays = {quote(path, safe=""): x for path, x in named_leaves(part).items() if x.size}
             items[name] = ocp.args.PyTreeSave(arrays)
         self.wait()
+        if self._writer is None:
+            logging.getLogger("absl").addFilter(_is_not_reported_here)
+            options = ocp.AsyncOptions(create_directories_asynchronously=False)
+            handler = ocp.CompositeCheckpointHandler()
+            self._writer = ocp.AsyncCheckpointer(handler, async_options=options)
         with self._reporting():
-            for stale in [later for later in self._manager.all_steps() if later >= step]:
-                self._manager.delete(stale)
-            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+            remove(self.folder, [later for later in saved_steps(self.folder) if later >= number])
+            self._pending = self.folder.resolve() / str(number)
+            self._writer.save(self._pending, args=ocp.args.Composite(**items))
 
     def check(self) -> None:
-        """Raise if a background save has failed."""
-        if self._opened:
+        """Raise if a background save has failed; if it is complete, remove the oldest."""
+        if self._pending:
             with self._reporting():
-                self._manager.check_for_errors()
+                self._writer.check_for_errors()
+            if self._pending.exists():
+                self.wait()
 
     def wait(self) -> None:
-        if self._opened:
+        if self._pending:
             with self._reporting():
-                self._manager.wait_until_finished()
+                self._writer.wait_until_finished()
+                self._pending = None
+                remove(self.folder, saved_steps(self.folder)[: -self._keep])
 
     def close(self) -> None:
-        if self._opened:
-            with self._reporting():
-                self._manager.close()
-
-    @functools.cached_property
-    def _manager(self) -> Any:
-        import orbax.checkpoint as ocp
-
-        options = ocp.CheckpointManagerOptions(max_to_keep=self._keep, cleanup_tmp_directories=True)
-        manager = ocp.CheckpointManager(self.folder.resolve(), options=options)
-        self._opened = True
-        return manager
+        self.wait()
+        if self._writer:
+            self._writer.close()
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError
-            reason = str(error).partition(" [")[0]
+            self._pending = None
+            with contextlib.suppress(OSError):
+                remove(self.folder, [])  # gives a full disk its space back
             raise MatineeError(
-                f"A checkpoint could not be written to {self.folder}: {reason}. "
+                f"A checkpoint could not be written to {self.folder}: {_reason(error)}. "
                 "The checkpoints before it are intact."
             ) from error
 
 
+def import_early() -> None:
+    """Import Orbax, which takes most of a short run's saving time, while XLA is busy."""
+    threading.Thread(target=importlib.import_module, args=["orbax.checkpoint"]).start()
+
+
 def saved_steps(folder: Path) -> list[int]:
-    """The complete checkpoints, oldest first. Orbax names one by its step only once it is."""
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+    """The complete checkpoints, oldest first. Orbax names one by its number only once it is."""
+    names = [path.name for path in folder.glob("*") if path.is_dir()]
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+
+def remove(folder: Path, numbers: list[int]) -> None:
+    """Remove all drafts and these checkpoints, none of which is ever seen half gone."""
+    if leads():
+        for number in numbers:
+            (folder / str(number)).rename(folder / f"{number}{_DRAFT}-old")
+        for draft in folder.glob(f"*{_DRAFT}*"):
+            shutil.rmtree(draft)
 
 
 def read_meta(checkpoint: Path) -> dict[str, Any]:
     with _reading(checkpoint):
         meta = json.loads((checkpoint / "meta" / "metadata").read_bytes())
-    if meta["format"] > FORMAT:
+        is_newer = meta["format"] > FORMAT
+    if is_newer:
         raise MatineeError(
             f"{checkpoint} has format {meta['format']}, and this version of matinee reads up to "
             f"{FORMAT}. Upgrade matinee."
@@ -101,7 +128,7 @@ def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
     with _reading(checkpoint):
         as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
         saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-    wanted = named_leaves(like)
+    saved, wanted = {unquote(key): x for key, x in saved.items()}, named_leaves(like)
     found = {key: x.shape for key, x in saved.items()}
     needed = {key: x.shape for key, x in wanted.items() if x.size}
     if misfits := [key for key in needed | found if needed.get(key) != found.get(key)]:
@@ -123,6 +150,16 @@ def _reading(checkpoint: Path) -> Iterator[None]:
         yield
     except Exception as error:  # Orbax raises a bare Exception for an array that it cannot read
         raise MatineeError(
-            f"The checkpoint {checkpoint} is damaged: {str(error).partition(' [')[0]}. "
+            f"The checkpoint {checkpoint} is damaged: {_reason(error)}. "
             "Move it away to use the one before it."
         ) from error
+
+
+def _reason(error: Exception) -> str:
+    """Without the details that TensorStore adds in brackets."""
+    return re.split(r" \[\w+=", str(error))[0]
+
+
+def _is_not_reported_here(record: logging.LogRecord) -> bool:
+    """Orbax would print a traceback for the failed save that `Checkpoints` raises."""
+    return "in background save thread" not in str(record.msg)

@@ -6,6 +6,7 @@ name only, as {"code": "module:Name"}. It is never imported from there; it must 
 
 import dataclasses
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -149,15 +150,15 @@ def _code(named: Any) -> dict[str, str]:
     return {"code": f"{getattr(named, '__module__', '')}:{named.__qualname__}"}
 
 
-def _code_in(value: Any) -> str | None:
-    """The name of the first piece of code within a recorded value."""
+def _code_in(value: Any) -> str:
+    """The names of the code within a recorded value; empty if it is all data."""
     if isinstance(value, Mapping):
         if list(value) == ["code"] and ":" in str(value["code"]):
-            return value["code"]
-        value = list(value.values())
-    return next(filter(None, map(_code_in, value)), None) if isinstance(value, list) else None
+            return str(value["code"])
+        value = [value[key] for key in sorted(value, key=str)]
+    return ", ".join(filter(None, map(_code_in, value))) if isinstance(value, list) else ""
 
 
 def _same_code(one: Any, other: Any) -> bool:
     # Modules are not compared: what was `__main__` in training has another name once imported.
-    return str(_code_in(one)).partition(":")[2] == str(_code_in(other)).partition(":")[2]
+    return len({re.sub(r"[\w.]*:", "", _code_in(value)) for value in (one, other)}) == 1

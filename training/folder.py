@@ -1,12 +1,12 @@
 """The run folder: who may write to it, and the files that describe the run."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
 import os
 import platform
 import re
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,11 +15,11 @@ from typing import Any
 import filelock
 
 from ..utils.errors import MatineeError
+from .checkpoints import remove, saved_steps
 from .config import read_yaml
 
 CONFIG, METRICS, VERSIONS, FAILURE = "config.yaml", "metrics.jsonl", "versions.json", "error.txt"
 CHECKPOINTS, BEST, EVENTS = "checkpoints", "best", "events.out.tfevents.*"
-_SEEDS = "seed-[0-9]*"
 _LIBRARIES = (
     "matinee jax jaxlib flax optax chex numpy orbax-checkpoint gymnasium gymnax brax playground "
     "mujoco dm_control envpool ale-py"
@@ -62,44 +62,46 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def refuse_taken(folder: Path, force: bool) -> None:
-    """Refuse a folder that holds a run, or files of the same names, unless told to replace it."""
-    if not (found := _run_files(folder)):
-        return
-    if not (folder / VERSIONS).exists():
+def seed_folders(folder: Path) -> list[Path]:
+    """The seeds' runs within `folder`."""
+    named = [path for path in folder.glob("seed-*") if path.name[5:].isdecimal()]
+    return [path for path in named if _starts(path)]
+
+
+def refuse_taken(folder: Path, force: bool) -> bool:
+    """Whether `folder` holds a run, which takes `force`. Others' files are never overwritten."""
+    if not (found := _run_files(folder) + seed_folders(folder)):
+        return False
+    if not _starts(folder):
         raise MatineeError(
             f"{folder} holds {found[0].name}, which a run would overwrite. Choose another folder."
         )
+    if found == [folder / VERSIONS]:  # a start that was killed before it got any further
+        return True
     if not force:
         raise MatineeError(
             f"{folder} already holds a run. Continue it with `matinee resume`, replace it with "
             "--force (force=True in Python), or choose another folder."
         )
+    return True
 
 
 def clear(folder: Path) -> None:
-    """Remove a run's own files, and nothing else."""
+    """Remove a run's own files, and nothing else. Cut short, it leaves nothing to be resumed."""
     with writing(folder):
+        (folder / CONFIG).unlink(missing_ok=True)
+        for seed in seed_folders(folder):
+            clear(seed)
+        for kept in (folder / CHECKPOINTS, folder / BEST):
+            remove(kept, saved_steps(kept))
         for path in _run_files(folder):
-            if path.match(_SEEDS):
-                with locked(path):
-                    clear(path)
-            elif path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+            path.unlink()
 
 
 def record_versions(folder: Path, step: int, devices: Sequence[Any]) -> None:
     """Add what this start of the run, from `step`, runs on."""
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    path = folder / VERSIONS
-    starts = json.loads(path.read_bytes()) if path.exists() else []
-    starts.append({"step": step, "devices": [d.device_kind for d in devices], **versions})
-    write_text(path, json.dumps(starts, indent=1))
+    start = {"step": step, "devices": [device.device_kind for device in devices], **_versions()}
+    write_text(folder / VERSIONS, json.dumps([*_starts(folder), start], indent=1))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -121,7 +123,26 @@ def writing(path: Path) -> Iterator[None]:
         raise MatineeError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+@functools.cache
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "matinee": None}
+    for name in _LIBRARIES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _starts(folder: Path) -> list[dict[str, Any]]:
+    """What `record_versions` wrote here. It tells a run from files that only share its names."""
+    try:
+        starts = json.loads((folder / VERSIONS).read_bytes())
+        return starts if "matinee" in starts[0] else []
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
 def _run_files(folder: Path) -> list[Path]:
-    patterns = CONFIG, METRICS, CHECKPOINTS, BEST, EVENTS, FAILURE, VERSIONS
-    seeds = [path for path in folder.glob(_SEEDS) if path.is_dir() and _run_files(path)]
-    return seeds + [path for pattern in patterns for path in folder.glob(pattern)]
+    kept = [folder / CHECKPOINTS, folder / BEST]
+    saved = [path / str(number) for path in kept for number in saved_steps(path)]
+    names = CONFIG, METRICS, EVENTS, FAILURE, VERSIONS
+    return saved + [path for name in names for path in folder.glob(name)]

@@ -1,5 +1,6 @@
 """The record of one seed: its rows, its checkpoints and its best policy."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from ..utils.specs import Tree
 from .checkpoints import Checkpoints, read_meta, read_part, saved_steps
 from .engine import Carry
 from .folder import BEST, CHECKPOINTS, FAILURE, write_text
-from .logs import Log, Row, Tags
+from .logs import Log, Row, Tags, read_rows
 from .tally import Tally
 
 
@@ -27,7 +28,7 @@ class Ledger:
         self.rows: list[Row] = []
         self._log: Log | None = None
         self._writers: dict[str, Checkpoints] = {}
-        self._best = -float("inf")
+        self._best, self._bests = -float("inf"), 0
         if folder is not None:
             self._writers = {
                 CHECKPOINTS: Checkpoints(folder / CHECKPOINTS, keep),
@@ -39,15 +40,22 @@ class Ledger:
         counts = read_meta(checkpoint)["ledger"]
         self.tally = Tally(**counts["tally"])
         self.updates, self.dropped = counts["updates"], counts["dropped"]
-        for step in saved_steps(self.folder / BEST)[-1:]:
-            self._best = read_meta(self.folder / BEST / str(step))["eval_return"]
+        if not counts["has_replay"]:  # `matinee learn` leaves it out unless asked
+            like = like._replace(replay=None)
         carry = read_part(checkpoint, "rest", _with_model(like, None))
         return _with_model(carry, read_part(checkpoint, "model", like.state.model))
 
-    def open_log(self, since: int, tags: Tags) -> None:
+    def recall(self, since: int) -> None:
+        """Take up the folder's best return, and its rows up to step `since`."""
         assert self.folder
-        self._log = Log(self.folder, since, tags)
-        self.rows = self._log.rows
+        self.rows = read_rows(self.folder, None if self.error else since)
+        if numbers := saved_steps(self.folder / BEST):
+            self._bests = numbers[-1]
+            self._best = read_meta(self.folder / BEST / str(self._bests))["eval_return"]
+
+    def open_log(self, tags: Tags) -> None:
+        assert self.folder
+        self._log = Log(self.folder, self.rows, tags)
 
     def add(self, tally: Tally) -> None:
         self.tally.absorb(dataclasses.replace(tally, fault=None))
@@ -58,29 +66,29 @@ class Ledger:
         if self._log:
             self._log.write(row)
         self.rows.append(row)
-        self.tally = Tally()
 
     def offer_best(self, step: int, eval_return: float, model: Model) -> None:
         if self._writers and eval_return > self._best:
-            self._best = eval_return
-            meta = self._identity | {"eval_return": eval_return}
-            self._writers[BEST].save(step, meta, model=model)
+            # Counted, not named by step: after a crash, a better one may come at an earlier step.
+            self._best, self._bests = eval_return, self._bests + 1
+            meta = self._identity | {"step": step, "eval_return": eval_return}
+            self._writers[BEST].save(self._bests, meta, model=model)
 
     def save(self, step: int, meta: dict[str, Any], carry: Carry) -> None:
         if self._log:
             self._log.sync()
         counts = {"updates": self.updates, "dropped": self.dropped}
+        counts["has_replay"] = carry.replay is not None
         meta = (
             self._identity | meta | {"ledger": counts | {"tally": dataclasses.asdict(self.tally)}}
         )
         parts = {"model": carry.state.model, "rest": _with_model(carry, None)}
         self._writers[CHECKPOINTS].save(step, meta, **parts)
 
-    def fail(self, error: MatineeError, lasting: bool) -> None:
-        """A `lasting` failure keeps this seed out when the others are resumed."""
-        self.error = error
-        if lasting and self.folder:
-            write_text(self.folder / FAILURE, f"{error}\n")
+    def record_failure(self) -> None:
+        """Keep this seed out when the others are resumed, if it has failed."""
+        if self.error and self.folder:
+            write_text(self.folder / FAILURE, f"{self.error}\n")
 
     def check(self) -> None:
         for writer in self._writers.values():
@@ -91,10 +99,9 @@ class Ledger:
             writer.wait()
 
     def close(self) -> None:
-        for writer in self._writers.values():
-            writer.close()
-        if self._log:
-            self._log.close()
+        with contextlib.ExitStack() as stack:
+            for part in filter(None, (self._log, *self._writers.values())):
+                stack.callback(part.close)
 
 
 def _with_model(carry: Carry, model: Tree) -> Carry:

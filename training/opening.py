@@ -3,10 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-
-import jax
 
 from ..agents.agent import Agent
 from ..utils.errors import MatineeError
@@ -20,6 +17,7 @@ from .guards import check_memory
 from .ledger import Ledger
 from .loading import common_step, find_checkpoint
 from .logs import Row, Tags
+from .machines import leads, on_leader
 from .session import Clock, Session
 from .settings import RunSettings
 
@@ -33,8 +31,11 @@ def open_session(
     stack: contextlib.ExitStack,
     tags: Tags = dict,
 ) -> Session:
-    """Everything that can be refused is refused before the folder is changed. `stack` closes it."""
-    settings, leads = engine.settings, jax.process_index() == 0
+    """Everything that can be refused is refused before the folder is changed. `stack` closes it.
+
+    A run that `force` replaces stays whole until the new one has taken its first steps.
+    """
+    settings, out = engine.settings, engine.settings.out
     check_memory(engine)
     members = [_member(engine, index) for index in range(len(engine.members))]
     # Seeds are saved one after another, so a crash needs the checkpoint before to fall back on.
@@ -43,44 +44,61 @@ def open_session(
         Ledger(own.out, {"agent": describe_agent(agent), "spec": engine.spec.to_json()}, keep)
         for agent, own in members
     ]
-    folders = {
-        own.out: (agent, own) for agent, own in [(engine.agent, settings), *members] if own.out
+    configs = {
+        own.out: as_yaml(describe_run(agent, env, own))
+        for agent, own in [(engine.agent, settings), *members]
+        if own.out
     }
 
-    def lock() -> None:
-        for folder in folders if leads else ():
+    def claim() -> bool:
+        """Lock the folders, and say whether they hold a run to replace."""
+        for folder in dict.fromkeys([*configs, *files.seed_folders(out)]) if out else ():
             stack.enter_context(files.locked(folder))
+        taken = [] if resuming else [files.refuse_taken(path, settings.force) for path in configs]
+        return any(taken)
 
-    clock = None
+    def write_folders() -> None:
+        if out and replaces:
+            files.clear(out)
+        for folder in [folder for folder in configs if folder not in failed]:
+            files.record_versions(folder, start, engine.placement.devices)
+            files.write_text(folder / files.CONFIG, configs[folder])
+        for ledger in ledgers:
+            if ledger.folder and ledger.folder not in failed:
+                ledger.open_log(tags)
+
     if resuming:
-        lock()
-        clock = _restore(engine, ledgers)
-    if clock is None:
+        on_leader(claim)
+    clock = _restore(engine, ledgers) if resuming else Clock()
+    start, failed = clock.step, [ledger.folder for ledger in ledgers if ledger.error]
+    if not start:
         engine.start(_initial_model(engine))
-    clock = clock or Clock()
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-    display = Display(name, settings.steps, clock.step, settings.quiet or not leads)
+    display = Display(name, settings.steps, start, settings.quiet or not leads())
     session = Session(engine, ledgers, clock, display, make_evaluator, callback)
-    if settings.eval_episodes and (settings.eval_every or settings.eval_env is not None):
-        _ = session.evaluator  # a mistake in it should not wait for the first evaluation
-
-    if settings.out and not resuming and leads:
-        with files.locked(settings.out):
-            files.refuse_taken(settings.out, settings.force)
-            files.clear(settings.out)
-        lock()
-        files.refuse_taken(settings.out, force=False)  # in case another process came between
-    stack.callback(session.close)
-    for folder, (agent, own) in folders.items() if leads else ():
-        files.record_versions(folder, clock.step, engine.placement.devices)
-        files.write_text(folder / files.CONFIG, as_yaml(describe_run(agent, env, own)))
-    for ledger in ledgers:
-        if ledger.folder and leads and not ledger.error:
-            ledger.open_log(clock.logged, tags)
+    with contextlib.ExitStack() as opening:
+        opening.callback(session.close)
+        if settings.eval_episodes and (settings.eval_every or settings.eval_env is not None):
+            on_leader(lambda: bool(session.evaluator))  # a mistake in it should show at once
+        if replaces := not resuming and on_leader(claim):
+            session.take_over = lambda: on_leader(write_folders)
+        else:
+            on_leader(write_folders)
+        stack.push(opening.pop_all())  # after the locks, so that it closes before they lift
     display.open(engine)
-    if clock.step and engine.shapes.lanes is None:
-        display.say("All is restored but the simulator's own state: its episodes start afresh.")
+    if resuming:
+        display.say(_resuming_note(session))
     return session
+
+
+def _resuming_note(session: Session) -> str:
+    step = session.clock.step
+    if not step:
+        return "There is no checkpoint yet, so the run starts from step 0."
+    if session.done:
+        return f"The run has reached its end at step {step:,}. To extend it, give more steps."
+    lost = " All is restored but the simulator's own state: its episodes start afresh."
+    return f"Continuing from step {step:,}.{lost if session.engine.shapes.lanes is None else ''}"
 
 
 def _member(engine: Engine, index: int) -> tuple[Agent, RunSettings]:
@@ -100,23 +118,39 @@ def _initial_model(engine: Engine) -> Any:
     return read_part(find_checkpoint(engine.settings.init_from), "model", engine.shapes.state.model)
 
 
-def _restore(engine: Engine, ledgers: list[Ledger]) -> Clock | None:
-    living: dict[Ledger, Path] = {}
+def _restore(engine: Engine, ledgers: list[Ledger]) -> Clock:
+    """Load the latest checkpoint that all seeds have; the clock stays at 0 if there is none."""
+    settings, living = engine.settings, {}
     for ledger in ledgers:
         assert ledger.folder
         failure = ledger.folder / files.FAILURE
-        if engine.settings.seeds and failure.exists():
+        if settings.seeds and failure.exists():
             ledger.error = MatineeError(failure.read_text(encoding="utf-8").strip())
         else:
             living[ledger] = ledger.folder
-    step = common_step(list(living.values()), engine.settings.seeds)
-    if step is None:
-        return None
-    checkpoints = {ledger: path / files.CHECKPOINTS / str(step) for ledger, path in living.items()}
-    meta = read_meta(next(iter(checkpoints.values())))
+    if not living:
+        raise MatineeError(f"Every seed in {settings.out} has failed; see its {files.FAILURE}.")
+    clock = Clock()
+    if step := common_step(list(living.values()), settings.seeds):
+        paths = {ledger: path / files.CHECKPOINTS / str(step) for ledger, path in living.items()}
+        meta = read_meta(next(iter(paths.values())))
+        _check_continues(engine, meta)
+        carries = {ledger: ledger.restore(path, engine.shapes) for ledger, path in paths.items()}
+        filler = next(iter(carries.values()))  # a failed seed keeps its place, and is not recorded
+        engine.restore([carries.get(ledger, filler) for ledger in ledgers], meta["iteration"])
+        clock = Clock(**meta["clock"])
+    for ledger in ledgers:
+        ledger.recall(clock.logged)
+    return clock
+
+
+def _check_continues(engine: Engine, meta: dict[str, Any]) -> None:
     if (saved := EnvSpec.from_json(meta["spec"])) != engine.spec:
         raise MatineeError(f"The environment has changed from {saved} to {engine.spec}.")
-    carries = {ledger: ledger.restore(path, engine.shapes) for ledger, path in checkpoints.items()}
-    filler = next(iter(carries.values()))  # a failed seed keeps its place, and is not recorded
-    engine.restore([carries.get(ledger, filler) for ledger in ledgers], meta["iteration"])
-    return Clock(**meta["clock"])
+    steps, reached = engine.settings.steps, meta["clock"]["step"]
+    # A finished run has passed its own steps, by rounding up to whole rollouts.
+    if steps < reached and steps < meta["steps"]:
+        raise MatineeError(
+            f"steps is {steps:,}, but this run is at step {reached:,} already. "
+            "It counts from the start of the run, so give more."
+        )

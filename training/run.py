@@ -15,11 +15,12 @@ from ..envs.lanes import CompiledLanes
 from ..envs.make import is_compiled, is_unity, lanes_of, make_env
 from ..utils.errors import MatineeError, unknown
 from ..utils.settings import SWEEPABLE, hints
+from . import machines
 from .compiled_engine import CompiledEngine
-from .config import build_run
+from .config import build_run, describe_run
 from .devices import prepare_jax, resolve
 from .engine import Engine
-from .evaluation import Evaluator
+from .evaluation import open_evaluator
 from .folder import read_config, refuse_taken
 from .host_engine import HostEngine
 from .logs import Row
@@ -93,10 +94,9 @@ def resume(
                 f"{name} cannot change when a run resumes, only {', '.join(CHANGEABLE)}. "
                 "To change more, start a new run with init_from."
             )
-    recorded = read_config(Path(folder))
-    prepare_jax(changes.get("devices") or recorded.get("devices"))
-    config = recorded | {"out": folder} | changes | ({} if steps is None else {"steps": steps})
-    return launch(*build_run(config, agent), callback, resuming=True, keep="devices" in changes)
+    changes |= {"out": folder} | ({} if steps is None else {"steps": steps})
+    parts = build_run(read_config(Path(folder)) | changes, agent)
+    return launch(*parts, callback, resuming=True, keep="devices" in changes)
 
 
 def launch(
@@ -111,21 +111,28 @@ def launch(
     _check_sweep(agent, settings)
     if settings.out and not resuming:
         refuse_taken(settings.out, settings.force)
+        if settings.init_from and settings.init_from.resolve().is_relative_to(
+            settings.out.resolve()
+        ):
+            raise MatineeError("A run cannot replace the one that it starts from. Change out.")
     if settings.eval_every and settings.eval_env is None and lanes_of(env):
         raise MatineeError(
             "Evaluation during training needs environments of its own. "
             "Give eval_env, or a function that makes the environment instead of an instance."
         )
+    machines.join(settings)
     prepare_jax(settings.devices)
+    if jax.process_count() > 1:
+        settings = _agree_on_run(agent, env, settings)
     if not keep and (settings.devices or 0) > jax.device_count():
         settings = dataclasses.replace(settings, devices=None)
-    with contextlib.ExitStack() as stack:
+    with machines.reporting_loss(settings), contextlib.ExitStack() as stack:
         engine = _make_engine(agent, env, settings, stack)
 
-        def make_evaluator() -> Evaluator:
+        def make_evaluator() -> Any:
             own = env if settings.eval_env is None else settings.eval_env
             episodes, drop = settings.eval_episodes, bool(settings.drop_nonfinite)
-            return Evaluator(engine.spec, own, episodes, settings.for_eval_env, drop=drop)
+            return open_evaluator(engine.spec, own, episodes, settings.for_eval_env, drop=drop)
 
         session = open_session(engine, env, make_evaluator, callback, resuming, stack)
         session.run()
@@ -136,6 +143,22 @@ def launch(
     return runs if settings.seeds else runs[0]
 
 
+def _agree_on_run(agent: Agent, env: Any, settings: RunSettings) -> RunSettings:
+    """The settings with the first machine's folder, whose name may hold the time."""
+    machines.refuse_seeds(settings)
+    if is_unity(env):
+        raise MatineeError("Unity games train on one machine. Set num_processes to 1.")
+    out = settings.out and str(settings.out)
+    outs, configs = zip(*machines.gather((out, describe_run(agent, env, settings))), strict=True)
+    for name in configs[0]:
+        if any(config.get(name) != configs[0][name] for config in configs):
+            raise MatineeError(
+                f"The {len(configs)} processes that were started together differ in {name}. "
+                "For separate runs, set num_processes to 1."
+            )
+    return dataclasses.replace(settings, out=outs[0])
+
+
 def _make_engine(
     agent: Agent, env: Any, settings: RunSettings, stack: contextlib.ExitStack
 ) -> Engine:
@@ -143,17 +166,19 @@ def _make_engine(
         from .unity import unity_engine
 
         return unity_engine(agent, env, settings, stack)
-    runs, machines = settings.seeds or 1, jax.process_count()
+    runs, processes = settings.seeds or 1, jax.process_count()
     wide = jax.default_backend() != "cpu" and not settings.seeds
     num_envs = settings.num_envs or agent.default_envs(wide and bool(is_compiled(env)))
+    if num_envs % processes and not lanes_of(env):
+        raise MatineeError(f"{num_envs} environments cannot be shared by {processes} processes.")
     is_fixed = lanes_of(env) and not settings.num_envs
-    lanes = make_env(env, None if is_fixed else num_envs * runs // machines, **settings.for_env)
+    lanes = make_env(env, None if is_fixed else num_envs * runs // processes, **settings.for_env)
     stack.callback(lanes.close)
     if isinstance(lanes, CompiledLanes):
         num_envs = settings.num_envs or agent.default_envs(wide)
         agent, settings, placement = resolve(agent, lanes.spec, settings, num_envs)
         return CompiledEngine(agent, lanes, settings, placement)
-    num_envs, left_over = divmod(lanes.num_envs * machines, runs)
+    num_envs, left_over = divmod(lanes.num_envs * processes, runs)
     if left_over or settings.num_envs not in (None, num_envs):
         raise MatineeError(
             f"There are {lanes.num_envs} environments here, which is not "

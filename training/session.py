@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,13 @@ import jax
 from ..utils.errors import MatineeError
 from ..utils.trees import count_bytes
 from . import guards
+from .checkpoints import import_early
 from .display import Display
 from .engine import Engine
 from .interrupts import Interrupts
 from .ledger import Ledger
 from .logs import Row
+from .machines import leads, on_leader
 from .placement import agree
 from .tally import Tally
 
@@ -52,14 +54,15 @@ class Session:
         callback: Callable[[Row], Any] | None = None,
     ) -> None:
         self.engine, self.ledgers, self.clock, self.display = engine, ledgers, clock, display
-        self.settings, self._make_evaluator, self._callback = (
-            engine.settings,
-            make_evaluator,
-            callback,
-        )
-        self._saved, self._saved_at = (clock.step, clock.logged), time.monotonic()
+        self.settings = engine.settings
+        self._make_evaluator, self._callback = make_evaluator, callback
+        # If set, it is called once the first steps have succeeded; until then nothing is written.
+        self.take_over: Callable[[], None] | None = None
+        self._saved, self._saved_at = clock.step, time.monotonic()
         self._ticked = time.monotonic()
-        self._is_sound = True
+        self._interrupts = Interrupts()
+        # An error may be one machine's alone, and a checkpoint needs them all.
+        self._saves_on_error = jax.process_count() == 1
 
     @property
     def done(self) -> bool:
@@ -71,23 +74,25 @@ class Session:
 
     def run(self) -> None:
         """Train to the end. A signal or an error leaves a checkpoint, if the state is sound."""
-        count = 1
-        self._advance(0, bool)  # compiles, while Ctrl-C still acts at once
-        with Interrupts() as interrupts, self.saving_on_error():
-            self._ticked = time.monotonic()
-            self.settle()
-            while not self.done and not interrupts():
-                began, before = time.monotonic(), self.engine.iteration
-                self._advance(min(count, self._iterations_until_due()), interrupts)
-                pace = (time.monotonic() - began) / max(self.engine.iteration - before, 1)
-                pace, received = agree(pace, interrupts.received)
-                interrupts.received = int(received)
-                count = max(1, min(int(_SECONDS_PER_CALL / pace), 10 * count))
+        if self.settings.out:
+            import_early()
+        if not self.done:
+            self._advance(0)  # compiles, while Ctrl-C still acts at once
+        with self._interrupts as interrupts, self.saving_on_error():
+            count, pace, self._ticked = 1, _SECONDS_PER_CALL, time.monotonic()
+            while True:
                 self.settle()
+                pace, signal = agree(pace, interrupts.received)
+                if self.done or signal:
+                    break
+                count = max(1, min(int(_SECONDS_PER_CALL / max(pace, 1e-9)), 10 * count))
+                began, before = time.perf_counter(), self.engine.iteration
+                self._advance(min(count, self._iterations_until_due()))
+                pace = (time.perf_counter() - began) / max(self.engine.iteration - before, 1)
             self.save()
-            for ledger in self.ledgers:
-                ledger.wait()
-        if interrupts() and self.settings.out:
+            self._wait()
+        interrupts.received = interrupts.received or int(signal)  # perhaps another machine's
+        if interrupts() and self.settings.out and not self.take_over:
             self.display.say(
                 f"Stopped at step {self.clock.step:,}. Continue with: matinee resume "
                 f'"{self.settings.out}"'
@@ -95,49 +100,52 @@ class Session:
         interrupts.raise_if_received()
 
     @contextlib.contextmanager
-    def saving_on_error(self) -> Any:
+    def saving_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            # Another machine may be gone, and a checkpoint needs them all.
-            if self._is_sound and jax.process_count() == 1:
+            if self._saves_on_error:
                 try:
                     self.save()
-                    for ledger in self.ledgers:
-                        ledger.wait()
+                    self._wait()
                 except Exception as second:
                     error.add_note(f"No checkpoint was written on the way out: {second}")
             raise
 
     def absorb(self, tallies: list[Tally]) -> None:
         """Take in what the engine has done since the last call, and stop the seeds that failed."""
-        start = self.clock.step
+        start, errors, is_sound = self.clock.step, {}, True
         self.clock.step += max(tally.steps for tally in tallies)
         for index, ledger in self._living():
-            tally = tallies[index]
-            ledger.add(tally)
-            if tally.fault:
-                self._is_sound = tally.fault.lane is not None or len(self.ledgers) > 1
-                self._fail(index, guards.fault_error(tally.fault, start))
+            ledger.add(tallies[index])
+            if fault := tallies[index].fault:
+                errors[index] = guards.fault_error(fault, start)
+                is_sound &= fault.lane is not None  # an environment's fault is never learned from
             elif error := guards.too_many_dropped(
                 ledger.dropped, self.clock.step, self.settings.drop_nonfinite
             ):
-                self._fail(index, error)
+                errors[index] = error
+        self._fail(errors, is_sound)
+        if self.take_over and self.clock.step:
+            self.take_over()
+            self.take_over = None
 
     def settle(self) -> None:
         """Write the rows and checkpoints that are due."""
         clock, settings, now = self.clock, self.settings, time.monotonic()
         clock.seconds, self._ticked = clock.seconds + now - self._ticked, now
-        rate = (clock.step - clock.logged) / max(clock.seconds - clock.logged_seconds, 1e-9)
-        means = [ledger.tally.means() for _, ledger in self._living()]
         if clock.step > clock.logged:
+            rate = (clock.step - clock.logged) / max(clock.seconds - clock.logged_seconds, 1e-9)
+            means = [ledger.tally.means() for _, ledger in self._living()]
             returns = [mean["episode_return"] for mean in means if mean["episodes"]]
             self.display.update(clock.step, rate * len(means), returns, self.done)
             evaluates = self.done or self._passed(settings.eval_every, clock.logged)
             if evaluates or self._passed(settings.log_every, clock.logged):
-                self._write_rows(rate, evaluates and settings.eval_episodes > 0)
+                scores = self._evaluate() if evaluates else {}
+                if scores is not None:  # otherwise a signal came, and resuming writes this row
+                    self._write_rows(rate, scores)
         if settings.checkpoint_every:
-            is_due = self._passed(settings.checkpoint_every, self._saved[0])
+            is_due = self._passed(settings.checkpoint_every, self._saved)
         else:
             is_due = agree(now - self._saved_at)[0] > _SECONDS_PER_CHECKPOINT
         if is_due:
@@ -146,23 +154,28 @@ class Session:
             ledger.check()
 
     def save(self) -> None:
+        """Start writing a checkpoint of each seed, unless this step has one."""
         clock = self.clock
-        if self.settings.out is None or self._saved == (clock.step, clock.logged):
+        if self.settings.out is None or self.take_over:
             return
-        for ledger in self.ledgers:  # so that a crash leaves the seeds at most one checkpoint apart
-            ledger.wait()
+        self._check_weights(lambda i: self.engine.placement.member(self.engine.carry.state, i))
+        for ledger in self.ledgers:  # only now is a failed seed left behind for good
+            ledger.record_failure()
+        if self._saved == clock.step:
+            return
+        self._wait()  # so that a crash leaves the seeds at most one checkpoint apart
+        self._saved, self._saved_at = clock.step, time.monotonic()
         meta = {
             "clock": dataclasses.asdict(clock),
             "iteration": self.engine.iteration,
+            "steps": self.settings.steps,
             "seeds": self.settings.seeds,
         }
         for index, ledger in self._living():
             carry = self.engine.snapshot(index)
-            if self._has_sound_weights(index, carry.state):
-                ledger.save(clock.step, meta, carry)
+            ledger.save(clock.step, meta, carry)
             if count_bytes(carry.replay) * len(self.ledgers) > _BACKGROUND_BYTES:
                 ledger.wait()
-        self._saved, self._saved_at = (clock.step, clock.logged), time.monotonic()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -172,57 +185,84 @@ class Session:
             for ledger in self.ledgers:
                 stack.callback(ledger.close)
 
-    def _advance(self, count: int, should_stop: Callable[[], bool]) -> None:
+    def _advance(self, count: int) -> None:
         tallies = [Tally() for _ in self.ledgers]
         try:
-            self.engine.advance(count, self.clock.step, tallies, should_stop)
+            self.engine.advance(count, self.clock.step, tallies, self._interrupts)
         finally:
             self.absorb(tallies)
 
-    def _write_rows(self, rate: float, evaluates: bool) -> None:
-        clock, rows = self.clock, {}
+    def _evaluate(self) -> dict[int, Row] | None:
+        """The figures of each seed's evaluation; None if a signal came first."""
+        self._check_weights(self.engine.model)
+        scores, errors = {}, {}
+        for index, ledger in self._living() if self.settings.eval_episodes else ():
+            model = self.engine.model(index)
+            play = functools.partial(self._score, model, self.settings.seed + index)
+            try:
+                scores[index] = on_leader(play)
+            except MatineeError as error:
+                errors[index] = error
+                continue
+            self._ticked = time.monotonic()  # evaluation is not training time
+            if scores[index] is None:
+                return None
+            ledger.offer_best(self.clock.step, scores[index]["eval_return"], model)
+        self._fail(errors, is_sound=True)
+        return scores
+
+    def _score(self, model: Any, seed: int) -> Row | None:
+        result = self._interrupts.unless_stopped(functools.partial(self.evaluator, model, seed))
+        return result and {
+            "eval_return": float(result.returns.mean()),
+            "eval_return_std": float(result.returns.std()),
+            "eval_length": float(result.lengths.mean()),
+        }
+
+    def _write_rows(self, rate: float, scores: dict[int, Row]) -> None:
+        clock, settings, rows = self.clock, self.settings, {}
         for index, ledger in self._living():
-            seed = self.settings.seed + index
-            row: Row = {"step": clock.step} | ({"seed": seed} if self.settings.seeds else {})
-            row |= ledger.tally.means() | {"updates": ledger.updates}
-            if self.settings.drop_nonfinite:
-                row["dropped"] = ledger.dropped
-            if evaluates or self.done:
-                model = self.engine.model(index)
-                if not self._has_sound_weights(index, model):
-                    continue
-            if evaluates:
-                result = self.evaluator(model, seed)
-                row["eval_return"] = float(result.returns.mean())
-                row["eval_return_std"] = float(result.returns.std())
-                row["eval_length"] = float(result.lengths.mean())
-                ledger.offer_best(clock.step, row["eval_return"], model)
-            rows[ledger] = row | {"seconds": clock.seconds, "steps_per_second": rate}
-        if evaluates:  # evaluation is not training time
-            self._ticked = time.monotonic()
-        for ledger, row in rows.items():
-            ledger.write(row)
+            rows[ledger] = {
+                "step": clock.step,
+                **({"seed": settings.seed + index} if settings.seeds else {}),
+                **ledger.tally.means(),
+                **self.engine.figures(),
+                "updates": ledger.updates,
+                **({"dropped": ledger.dropped} if settings.drop_nonfinite else {}),
+                **scores.get(index, {}),
+                "seconds": clock.seconds,
+                "steps_per_second": rate,
+            }
+            ledger.write(rows[ledger])
+        # Only once all are written: a checkpoint after a failed write still owes these rows.
         clock.logged, clock.logged_seconds = clock.step, clock.seconds
-        if self._callback and jax.process_index() == 0:
-            for row in rows.values():
-                self._callback(dict(row))
+        for ledger in rows:
+            ledger.tally = Tally()
+        for row in rows.values() if self._callback and leads() else ():
+            self._callback(dict(row))
 
-    def _has_sound_weights(self, index: int, state: Any) -> bool:
-        if error := guards.spoiled_weights(state, self.clock.step):
-            self._is_sound = len(self.ledgers) > 1
-            self._fail(index, error)
-        return error is None
+    def _check_weights(self, weights_of: Callable[[int], Any]) -> None:
+        step = self.clock.step
+        found = {
+            index: guards.spoiled_weights(weights_of(index), step) for index, _ in self._living()
+        }
+        self._fail({index: error for index, error in found.items() if error}, is_sound=False)
 
-    def _fail(self, index: int, error: MatineeError) -> None:
-        """A lone run raises. One of several seeds is left behind, until none is left."""
-        if len(self.ledgers) == 1:
-            raise error
-        error = MatineeError(f"Seed {self.settings.seed + index} stopped. {error}")
-        others_go_on = len(self._living()) > 1
-        self.ledgers[index].fail(error, lasting=others_go_on)
-        if not others_go_on:
-            raise error
-        self.display.say(str(error))
+    def _fail(self, errors: dict[int, MatineeError], is_sound: bool) -> None:
+        """Leave these seeds behind, or end the run if no others are left."""
+        if self.settings.seeds:
+            first = self.settings.seed
+            errors = {i: MatineeError(f"Seed {first + i} stopped. {e}") for i, e in errors.items()}
+        if len(errors) == len(self._living()):
+            self._saves_on_error = is_sound  # all machines come here together
+            raise next(iter(errors.values()))
+        for index, error in errors.items():
+            self.ledgers[index].error = error
+            self.display.say(str(error))
+
+    def _wait(self) -> None:
+        for ledger in self.ledgers:
+            ledger.wait()
 
     def _living(self) -> list[tuple[int, Ledger]]:
         return [(index, ledger) for index, ledger in enumerate(self.ledgers) if not ledger.error]
@@ -232,10 +272,6 @@ class Session:
 
     def _iterations_until_due(self) -> int:
         settings, step = self.settings, self.clock.step
-        intervals = filter(
-            None, (settings.log_every, settings.eval_every, settings.checkpoint_every)
-        )
-        nearest = min(
-            settings.steps - step, *(interval - step % interval for interval in intervals)
-        )
-        return math.ceil(nearest / self.engine.block_steps)
+        intervals = settings.log_every, settings.eval_every, settings.checkpoint_every
+        waits = [interval - step % interval for interval in intervals if interval]
+        return math.ceil(min([settings.steps - step, *waits]) / self.engine.block_steps)

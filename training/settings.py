@@ -1,5 +1,6 @@
 """The settings of a run. Free of JAX, so that `--help` is quick."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -54,7 +55,7 @@ class RunSettings(EnvSettings):
     coordinator: str | None = None
     """HOST:PORT of the first of several machines. SLURM and MPI need none of these three."""
     num_processes: Count | None = None
-    """How many processes take part."""
+    """How many processes take part; 1 keeps a process alone under SLURM or MPI."""
     process_id: Whole | None = None
     """Which of them this is."""
     quiet: bool = False
@@ -70,6 +71,14 @@ class RunSettings(EnvSettings):
                     f"The sweep has {len(values)} values of {name} for {self.seeds} runs; "
                     "give one value for each."
                 )
+        together = self.coordinator, self.num_processes, self.process_id
+        if any(x is not None for x in together) and self.num_processes != 1:
+            if None in together or (self.process_id or 0) >= (self.num_processes or 0):
+                raise MatineeError(
+                    "Give all of coordinator, num_processes and a process_id below num_processes."
+                )
+            if not re.fullmatch(r".+:\d+", str(self.coordinator)):
+                raise MatineeError(f"coordinator should be HOST:PORT, not {self.coordinator!r}.")
         if self.eval_every and not self.eval_episodes:
             raise MatineeError("eval_every needs eval_episodes of at least 1.")
 

@@ -1,0 +1,76 @@
+"""Who may write to a run folder, and what is never lost."""
+
+import re
+from pathlib import Path
+
+import gym_toys
+import pytest
+from run_toys import COUNTING, Gauge, contents, resume, rows, saved, train, weights
+
+import matinee
+from matinee import MatineeError
+from matinee.training.folder import new_folder
+
+
+def test_p35_generated_names_suit_windows_and_are_not_reused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("time.strftime", lambda form: "20270101-120000")
+    folder = new_folder("ppo", 'ale_py:ALE/Pong-v5 <a>|"b"?*\\')
+    assert folder.parent == Path("runs") and re.fullmatch(r"[\w.-]+\w", folder.name)
+    folder.mkdir(parents=True)
+    assert new_folder("ppo", 'ale_py:ALE/Pong-v5 <a>|"b"?*\\') != folder
+
+
+def test_p35_force_replaces_a_run_at_a_relative_path_and_only_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = Path("runs/my test")
+    first = train(out, steps=128, checkpoint_every=64)
+    mine = [out / name for name in ("notes.txt", "checkpoints/64 copy/x", "seed-1/config.yaml")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    with pytest.raises(MatineeError, match="already holds a run"):
+        train(out)
+    second = train(out, steps=32, seed=1, force=True)
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert saved(out) == ["32", "64 copy"] and rows(out) == second.metrics
+    assert weights(matinee.load(out)) == weights(second.policy) != weights(first.policy)
+    assert not any(re.search(r'[<>:"|?*]', str(path)) for path in out.rglob("*"))
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "versions.json", "checkpoints/100/weights"])
+def test_force_never_touches_files_that_only_share_a_runs_names(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+    (tmp_path / name).write_text("[{}]")
+    with pytest.raises(MatineeError, match="Choose another folder"):
+        train(tmp_path, force=True)
+    assert contents(tmp_path) == {Path(name): b"[{}]"}
+
+
+def test_a_forced_start_that_fails_leaves_the_old_run_whole(copied):
+    before = contents(copied)
+    with pytest.raises(MatineeError, match="Nowhere"):
+        train(copied, env="Nowhere-v0", force=True)
+    with pytest.raises(MatineeError, match="cannot replace the one that it starts from"):
+        train(copied, init_from=copied, force=True)
+    with pytest.raises(RuntimeError, match="gearbox"):
+        train(copied, env=lambda: gym_toys.Faulty("raise", seed=None), force=True)
+    with pytest.raises(MatineeError, match="reward is not finite"):
+        train(copied, env=lambda: gym_toys.Faulty("reward", seed=None), force=True)
+    assert contents(copied) == before
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    def intrude(row):
+        with pytest.raises(MatineeError, match="Another process is writing"):
+            resume(tmp_path)
+        with pytest.raises(MatineeError, match="Another process is writing"):
+            train(tmp_path, force=True)
+
+    assert train(tmp_path, env=Gauge, steps=64, callback=intrude).metrics == rows(tmp_path) != []
+
+
+def test_a_file_in_the_folders_place_is_reported(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(MatineeError, match=r"Cannot write .*file"):
+        train(tmp_path / "file/run", env=COUNTING)

@@ -1,0 +1,115 @@
+"""Policies and first weights out of run folders."""
+
+import dataclasses
+import json
+import shutil
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from run_toys import AGENTS, ODD_KEY, Gauge, actions, resume, train, weights
+
+import matinee
+from matinee import MatineeError
+from matinee.agents import PPO, SAC
+from matinee.training.checkpoints import Checkpoints, read_part
+from matinee.utils import batch_concat
+
+
+class Squeeze(nn.Module):
+    width: int = 10
+
+    @nn.compact
+    def __call__(self, observation):
+        return nn.Dense(self.width)(batch_concat(observation))
+
+
+class Mine(PPO):
+    pass
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_p15_a_loaded_policy_has_its_statistics_and_they_stay_still(agent, finished):
+    policy = matinee.load(finished(agent).folder)
+    assert actions(policy) == actions(finished(agent).policy)
+    assert policy.model.statistics.mean[ODD_KEY] == pytest.approx([100, 100], abs=3)
+    if agent == "ppo":
+        before = weights(policy)
+        assert matinee.evaluate(policy, Gauge, 10).returns.tolist() == [3] * 10
+        assert weights(policy) == before
+
+
+def test_any_name_is_safe_in_a_checkpoint(tmp_path):
+    names = [
+        "",
+        ".",
+        "..",
+        "a",
+        "a.b",
+        "a/b",
+        "a/.zarray",
+        "A",
+        "%2F",
+        "/",
+        "0",
+        "é ü:*?",
+        "x" * 300,
+    ]
+    part = {name: np.full(2, i) for i, name in enumerate(names)} | {"empty": np.zeros((3, 0))}
+    writer = Checkpoints(tmp_path, 1)
+    writer.save(1, {}, part={"in": part})
+    writer.close()
+    jax.tree.map(
+        np.testing.assert_array_equal, read_part(tmp_path / "1", "part", {"in": part}), {"in": part}
+    )
+
+
+def test_p31_a_wrong_path_or_shape_is_named(finished, tmp_path):
+    with pytest.raises(MatineeError, match=r"no run at .*mistyped"):
+        matinee.load(tmp_path / "mistyped")
+    with pytest.raises(MatineeError, match=r"no run at .*mistyped"):
+        matinee.resume(tmp_path / "mistyped")
+    wider = dataclasses.replace(AGENTS["ppo"], hidden=(20,))
+    with pytest.raises(MatineeError, match=r"actor.*kernel: saved \(3, 4\), needed \(3, 20\)"):
+        train(tmp_path / "new", wider, init_from=finished().folder)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(copied):
+    meta = copied / "checkpoints/256/meta/metadata"
+    meta.write_text(json.dumps({"format": 999}))
+    with pytest.raises(MatineeError, match=r"format 999.*Upgrade"):
+        matinee.load(copied)
+    meta.write_text("")
+    with pytest.raises(MatineeError, match="256 is damaged"):
+        matinee.load(copied)
+    shutil.rmtree(copied / "checkpoints/256")
+    shutil.rmtree(copied / "checkpoints/192/model/ocdbt.process_0")
+    with pytest.raises(MatineeError, match="192 is damaged"):
+        matinee.load(copied)
+    with pytest.raises(MatineeError, match="no evaluated policy"):
+        matinee.load(copied, best=True)
+
+
+def test_init_from_starts_a_new_run_from_those_weights_and_statistics(finished):
+    source = finished("sac")
+    run = train(None, "sac", steps=32, seed=5, init_from=source.folder)  # all warm-up
+    assert run.steps == 32 and run.metrics[-1]["updates"] == 0
+    jax.tree.map(np.testing.assert_array_equal, run.policy.model.params, source.policy.model.params)
+    assert run.policy.model.statistics.count == 256 + 32
+
+
+def test_an_own_class_and_module_are_needed_again(tmp_path):
+    agent = Mine(**vars(AGENTS["ppo"]) | {"encoder": Squeeze()})
+    run = train(tmp_path, agent, steps=64)
+    for given in (None, PPO(encoder=Squeeze()), SAC()):
+        with pytest.raises(MatineeError, match=r"own agent class .*:Mine.*--agent module:object"):
+            matinee.load(tmp_path, given)
+    with pytest.raises(MatineeError, match=r"own encoder .*:Squeeze"):
+        resume(tmp_path, agent=Mine)
+    with pytest.raises(MatineeError, match=r"kernel: saved \(3, 10\), needed \(3, 20\)"):
+        matinee.load(tmp_path, Mine(encoder=Squeeze(20)))
+    # The agent supplies the code; the recorded settings stand.
+    assert actions(matinee.load(tmp_path, Mine(encoder=Squeeze()))) == actions(run.policy)
+    assert resume(tmp_path, agent=agent, steps=128).steps == 128
