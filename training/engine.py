@@ -107,6 +107,10 @@ class Engine(ABC):
         """A copy on the host, which later updates leave alone."""
         return jax.tree.map(np.array, self.placement.member(self.carry.state.model, index))
 
+    def figures(self) -> dict[str, float]:
+        """Whatever else belongs in the row of metrics that is being written."""
+        return {}
+
     @abstractmethod
     def advance(
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]

@@ -14,7 +14,7 @@ import numpy as np
 from ..agents.model import Model
 from ..agents.policy import Policy
 from ..envs.lanes import EMPTY_MASK, CompiledLanes, Step, faults
-from ..envs.make import lanes_of, make_env, video_args
+from ..envs.make import is_unity, lanes_of, make_env, video_args
 from ..networks.distributions import draw_noise
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, Whole, check
@@ -70,11 +70,29 @@ def evaluate(
     with contextlib.ExitStack() as stack:
         show = None
         if video is not None:
+            if is_unity(env):
+                raise MatineeError("A Unity game sends no picture to record. Watch its window.")
             show = stack.enter_context(recording(Path(video)))
             env_settings["env_args"] = video_args(env) | env_settings.get("env_args", {})
-        evaluator = Evaluator(policy.spec, env, episodes, env_settings, deterministic)
+        evaluator = open_evaluator(policy.spec, env, episodes, env_settings, deterministic)
         stack.callback(evaluator.close)
         return evaluator(policy.model, seed, show)
+
+
+def open_evaluator(
+    spec: EnvSpec,
+    env: Any,
+    episodes: int,
+    env_settings: dict[str, Any],
+    deterministic: bool = True,
+    drop: bool = False,
+) -> Any:
+    """An `Evaluator`, or its like for a Unity game, whose agents are no lanes."""
+    if is_unity(env):
+        from .unity.evaluation import UnityEvaluator
+
+        return UnityEvaluator(env, episodes, env_settings, deterministic)
+    return Evaluator(spec, env, episodes, env_settings, deterministic, drop)
 
 
 class Evaluator:

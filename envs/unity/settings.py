@@ -100,6 +100,8 @@ class UnitySettings(Settings):
     behaviors: tuple[str, ...] = ()
     """The behaviours to control, by default all. Agents of the others get zeros, and the first
     option that their mask allows."""
+    time_horizon: Count = 64
+    """For training: cut an agent's trajectory after this many steps, and bootstrap from there."""
     float_image_order: ImageOrder | None = None
     """The true order of the numbers of uncompressed images that declare their channels first.
     By default it follows from the package version, which is 3.0.0 or later for such images."""

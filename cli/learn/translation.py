@@ -1,0 +1,125 @@
+"""ML-Agents' settings as those of our agents and games, and our metrics under its tags."""
+
+import dataclasses
+from typing import Any
+
+from ... import agents
+from ...utils.specs import EnvSpec, has_images
+from .sections import Behavior, Config, PPOHyperparameters, SACHyperparameters
+
+_TAGS = {
+    "episode_return": "Environment/Cumulative Reward",
+    "episode_length": "Environment/Episode Length",
+    "entropy": "Policy/Entropy",
+    "learning_rate": "Policy/Learning Rate",
+    "entropy_weight": "Policy/Beta",
+    "clip": "Policy/Epsilon",
+    "continuous_temperature": "Policy/Continuous Entropy Coeff",
+    "discrete_temperature": "Policy/Discrete Entropy Coeff",
+    "policy_loss": "Losses/Policy Loss",
+    "actor_loss": "Losses/Policy Loss",
+    "value_loss": "Losses/Value Loss",
+    "critic_loss": "Losses/Value Loss",
+    "step": "Step",
+}
+_VALUE_TAGS = {"ppo": "Policy/Extrinsic Value Estimate", "sac": "Policy/Extrinsic Value"}
+_TAG_PREFIXES = {"game": "", "lesson": "Environment/Lesson Number/"}
+# Where ML-Agents' linear schedules end.
+_FINAL_BETA, _FINAL_EPSILON = 1e-5, 0.1
+
+
+def make_agent(behavior: Behavior, spec: EnvSpec) -> "agents.Agent":
+    network, own = behavior.network_settings, behavior.hyperparameters
+    shared: dict[str, Any] = {
+        "learning_rate": own.learning_rate,
+        "schedule": own.learning_rate_schedule,
+        "max_grad_norm": None,
+        "gamma": behavior.reward_signals.extrinsic.gamma,
+        "hidden": (network.hidden_units,) * max(network.num_layers, 1),
+        "activation": "swish",
+        "layer_norm": "none",
+        "residual": False,
+        "encoder": network.vis_encode_type.removesuffix("_cnn") if has_images(spec) else None,
+        "encoder_width": network.hidden_units,
+        "goal_conditioning": network.goal_conditioning_type,
+        "normalize_observations": network.normalize,
+        "observation_limit": 5.0,
+    }
+    if memory := network.memory:
+        shared.update(
+            memory="lstm", memory_size=memory.memory_size, sequence=memory.sequence_length
+        )
+    return {"ppo": _ppo, "sac": _sac}[behavior.trainer_type](own, shared)
+
+
+def _ppo(own: PPOHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
+    def end(schedule: str | None, value: float) -> float | None:
+        return value if (schedule or own.learning_rate_schedule) == "linear" else None
+
+    minibatches = max(own.buffer_size // own.batch_size, 1)
+    return agents.PPO(
+        **shared,
+        share_encoder=own.shared_critic,
+        rollout=minibatches * own.batch_size,
+        minibatches=minibatches,
+        epochs=own.num_epoch,
+        gae_lambda=own.lambd,
+        clip=own.epsilon,
+        final_clip=end(own.epsilon_schedule, _FINAL_EPSILON),
+        entropy=own.beta,
+        final_entropy=end(own.beta_schedule, _FINAL_BETA),
+        value_weight=0.5,
+        target_kl=None,
+        normalize_advantages=True,
+        normalize_returns=False,
+        initial_std=1.0,
+        action_scale=1 / 3,
+        per_dimension=True,
+    )
+
+
+def _sac(own: SACHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
+    return agents.SAC(
+        **shared,
+        share_encoder=False,
+        batch=own.batch_size,
+        capacity=own.buffer_size,
+        warmup=own.buffer_init_steps,
+        random_warmup=False,
+        updates_per_step=1 / own.steps_per_update,
+        n_step=1,
+        burn_in=0,
+        tau=own.tau,
+        initial_temperature=own.init_entcoef,
+        continuous_entropy=-1.0,
+        discrete_entropy=0.2,
+    )
+
+
+def game_arguments(config: Config) -> dict[str, Any]:
+    """Fields of `UnitySettings`, as plain data."""
+    env = config.env_settings
+    return dataclasses.asdict(config.engine_settings) | {
+        "game_args": env.env_args,
+        "num_areas": env.num_areas,
+        "timeout": env.timeout_wait,
+        "max_restarts": None if env.max_lifetime_restarts < 0 else env.max_lifetime_restarts,
+        "restarts_per_period": None if env.restarts_rate_limit_n < 0 else env.restarts_rate_limit_n,
+        "restart_period": env.restarts_rate_limit_period_s,
+    }
+
+
+def tags(behavior: Behavior, row: dict[str, Any]) -> dict[str, float]:
+    """The TensorBoard scalars of a row of metrics."""
+    names = _TAGS | {"value": _VALUE_TAGS[behavior.trainer_type]}
+    scalars = {"Is Training": 1.0}
+    for name, value in row.items():
+        kind, slash, rest = name.partition("/")
+        if slash and kind in _TAG_PREFIXES:
+            scalars[_TAG_PREFIXES[kind] + rest] = value
+        elif name in names:
+            scalars[names[name]] = abs(value) if name == "policy_loss" else value
+    if "episode_return" in row:
+        strength = behavior.reward_signals.extrinsic.strength
+        scalars["Policy/Extrinsic Reward"] = strength * row["episode_return"]
+    return scalars

@@ -1,0 +1,180 @@
+"""`matinee learn` from start to finish: on the fake game, and on the stand-in games."""
+
+import json
+import os
+import signal
+import struct
+
+import numpy as np
+import pytest
+
+import matinee
+from matinee.cli import main as command
+from matinee.cli.learn import main
+from matinee.cli.learn.trainers import Trainer
+from matinee.training.checkpoints import saved_steps
+from matinee.training.logs import read_rows
+
+unity_fake = pytest.importorskip("unity_fake")
+unity_play = pytest.importorskip("unity_play")
+onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.slow
+
+CONFIG = """
+default_settings:
+  summary_freq: 1000
+  network_settings: {hidden_units: 16, num_layers: 1}
+  reward_signals: {extrinsic: {gamma: 0.5}}
+behaviors:
+  Echo:
+    max_steps: STEPS
+    checkpoint_interval: 4000
+    keep_checkpoints: 2
+    hyperparameters: {learning_rate: 0.02, batch_size: 64, buffer_size: 256}
+  Late:
+    trainer_type: sac
+    max_steps: 2000
+    hyperparameters: {learning_rate: 0.01, batch_size: 32, steps_per_update: 4, init_entcoef: 0.1}
+environment_parameters:
+  level:
+    curriculum:
+      - value: 1
+        completion_criteria:
+          {behavior: Echo, threshold: 3.5, min_lesson_length: 50, require_reset: true}
+      - value: 2
+"""
+
+
+@pytest.fixture(scope="module")
+def learn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learn")
+    build = unity_fake.executable(folder)
+
+    def learn(flags, steps=6000, config=CONFIG):
+        (folder / "config.yaml").write_text(config.replace("STEPS", str(steps)))
+        places = ["--results-dir", str(folder), "--env", str(build), "--base-port", "0"]
+        main([str(folder / "config.yaml"), *places, "--seed", "0", *flags.split()])
+
+    learn.results = folder
+    return learn
+
+
+@pytest.fixture(scope="module")
+def first(learn):
+    """Two trainers, two teams and a curriculum, over what ML-Agents had left in the folder."""
+    (learn.results / "first/Echo").mkdir(parents=True)
+    (learn.results / "first/Echo/checkpoint.pt").write_text("weights")
+    learn("--run-id first --force --env-args --late-after 20 --teams 2")
+    return learn.results / "first"
+
+
+def tensorboard(folder):
+    from tensorboardX.proto.event_pb2 import Event
+
+    (path,), scalars = folder.glob("events.out.tfevents.*"), {}
+    data = path.read_bytes()
+    while data:
+        (size,) = struct.unpack_from("<Q", data)
+        for value in Event.FromString(data[12 : 12 + size]).summary.value:
+            scalars.setdefault(value.tag, []).append(value.simple_value)
+        data = data[16 + size :]
+    return scalars
+
+
+def test_the_results_have_the_layout_of_mlagents(first):
+    step = read_rows(first / "Echo")[-1]["step"]
+    assert 6000 <= step < 6100
+    assert saved_steps(first / "Echo/checkpoints") == [4000, step]
+    models = sorted(path.name for path in first.glob("Echo/*.onnx"))
+    assert models == ["Echo-4000.onnx", f"Echo-{step}.onnx"]
+    assert (first / "Echo.onnx").read_bytes() == (first / "Echo" / models[-1]).read_bytes()
+    for name in ("Late.onnx", "configuration.yaml", "run_logs/Player-0.log"):
+        assert (first / name).is_file()
+    assert (first.parent / "first-mlagents-1/Echo/checkpoint.pt").read_text() == "weights"
+
+
+def test_both_trainers_learn_under_the_tags_of_mlagents(first):
+    ppo, sac = tensorboard(first / "Echo"), tensorboard(first / "Late")
+    for scalars in (ppo, sac):
+        assert scalars["Environment/Cumulative Reward"][-1] > 3.5  # of 5; 2.3 by chance
+        assert set(scalars["Environment/Episode Length"]) == {5}
+        assert {"Losses/Policy Loss", "Losses/Value Loss", "Policy/Entropy"} < scalars.keys()
+    assert {"Policy/Extrinsic Value", "Policy/Discrete Entropy Coeff"} < sac.keys()
+    for tag, start in {"Learning Rate": 0.02, "Beta": 0.005, "Epsilon": 0.2}.items():
+        assert (np.diff([start, *ppo[f"Policy/{tag}"]]) < 0).all()
+    assert ppo["Policy/Epsilon"][-1] > 0.1
+    assert sac["Step"][-1] < 2100  # it stopped learning while the other went on
+
+
+def test_the_curriculum_reaches_the_game(first):
+    scalars = tensorboard(first / "Echo")
+    assert scalars["Environment/Lesson Number/level"][-1] == 1
+    rows = read_rows(first / "Echo")
+    assert np.mean(scalars["Fake/level"]) == 1.5  # it echoes each value once
+    assert rows[0]["episode_return"] < rows[-1]["episode_return"]
+
+
+def test_a_behaviours_folder_is_an_ordinary_run(first, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command(["eval", str(first / "Echo"), "--json", "--episodes", "8"])
+    assert json.loads(capsys.readouterr().out)["mean"] > 4.3
+
+    seen, mask = np.array([[0.5, 0, 1, 0]], np.float32), np.array([[1, 1, 0]], np.float32)
+    action = matinee.load(first / "Echo")((seen[0],), mask[0])
+    names = ["deterministic_continuous_actions", "deterministic_discrete_actions"]
+    session = onnxruntime.InferenceSession(first / "Echo.onnx")
+    continuous, discrete = session.run(names, {"obs_0": seen, "action_masks": mask})
+    np.testing.assert_allclose(continuous[0], action["continuous"], atol=1e-4)
+    assert discrete[0] == action["discrete"] == 1
+
+
+def test_inference_plays_and_a_refusal_changes_nothing(learn, first, capsys):
+    before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
+    with pytest.raises(matinee.MatineeError, match="already holds a run"):
+        learn("--run-id first")
+    with pytest.raises(matinee.MatineeError, match="from itself"):
+        learn("--run-id first --initialize-from first --force")
+    learn("--run-id first --resume --inference --deterministic --env-args --quit-after 130")
+    assert float(capsys.readouterr().out.split("Mean Reward: ")[1][:5]) > 4.3
+    assert {path: path.read_bytes() for path in first.rglob("*") if path.is_file()} == before
+
+
+def test_stopping_saves_and_resuming_continues(learn, first, monkeypatch):
+    folder, digest = learn.results / "second", Trainer.digest
+
+    def interrupted(trainer, records):
+        if trainer.session.clock.step >= 1200:
+            signal.raise_signal(signal.SIGINT)
+        return digest(trainer, records)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "digest", interrupted)
+        learn("--run-id second --initialize-from first")
+    assert saved_steps(folder / "Echo/checkpoints") == [1200] and (folder / "Echo.onnx").exists()
+    assert read_rows(folder / "Echo")[0]["episode_return"] > 4  # it did not start from nothing
+
+    with pytest.raises(matinee.MatineeError, match="crashed"):
+        learn("--run-id second --resume --max-lifetime-restarts 0 --env-args --crash-after 101")
+    rows = read_rows(folder / "Echo")
+    assert [row["step"] for row in rows] == [1000, 2000]
+    assert rows[-1]["lesson/level"] == 1 and rows[-1]["game/Fake/level"] == 2
+    assert (folder / "Echo/Echo-2000.onnx").exists()
+
+
+def test_sac_resumes_without_its_replay_and_stop_in_the_game_saves(learn, first):
+    only_sac = CONFIG.replace("  Echo:", "  Unused:").replace("  Late:", "  Echo:")
+    only_sac = only_sac[: only_sac.index("environment_parameters")]
+    learn("--run-id third --env-args --quit-after 51", config=only_sac)
+    learn("--run-id third --resume", config=only_sac)
+    folder = learn.results / "third/Echo"
+    assert saved_steps(folder / "checkpoints") == [400, 2000]
+    assert (folder / "Echo-400.onnx").exists()
+    assert read_rows(folder)[-1]["episode_return"] > 3.5
+
+
+def test_recall_is_solved_with_memory(shared, tmp_path):
+    game, config = unity_play.stand_in("Recall"), shared / "unity/player/configs/Recall_ppo.yaml"
+    places = ["--env", os.fspath(game), "--results-dir", str(tmp_path), "--base-port", "0"]
+    main([str(config), *places, "--seed", "0"])
+    policy = matinee.load(tmp_path / "ppo/Recall")
+    assert matinee.evaluate(policy, f"unity:{game}", 100).returns.mean() > 0.95  # 0.33 by chance

@@ -1,0 +1,214 @@
+"""Reading and translating ML-Agents' configuration, and guarding the results folder."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from matinee import MatineeError
+from matinee.cli.learn import main
+from matinee.cli.learn.config import behavior_settings, describe, read_config
+from matinee.cli.learn.flags import read_flags
+from matinee.cli.learn.parameters import Lessons
+from matinee.cli.learn.translation import game_arguments, make_agent
+from matinee.envs.unity import Gaussian, MultiRange, Uniform, UnitySettings
+from matinee.utils.specs import EnvSpec, Image, Real
+
+SPEC = EnvSpec((Image((36, 36, 3)), Real((2,))), {"continuous": Real((2,), -1, 1)})
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, *flags):
+        (tmp_path / "config.yaml").write_text(text)
+        return read_config(*read_flags([str(tmp_path / "config.yaml"), *flags]))
+
+    return read
+
+
+def test_unitys_own_configs_are_accepted_or_refused_by_name(shared):
+    paths, accepted = sorted((shared / "unity/data/configs").glob("*.yaml")), 0
+    for path in paths:
+        features = r"\b(poca|self_play|gail|behavioral_cloning|curiosity|rnd)\b"
+        if missing := set(re.findall(features, path.read_text())):
+            with pytest.raises(MatineeError) as error:
+                read_config(path, {})
+            assert set(re.findall(features, str(error.value))) == missing
+            continue
+        config, accepted = read_config(path, {}), accepted + 1
+        for behavior in config.behaviors.values():
+            assert make_agent(behavior, SPEC).resolve(SPEC, 1).activation == "swish"
+    assert (accepted, len(paths)) == (19, 26)
+
+
+def test_ppo_settings_carry_over(read):
+    config = read("""
+default_settings:
+  hyperparameters: {learning_rate: 1e-3, batch_size: 64, beta: 0.01, epsilon_schedule: constant}
+  network_settings: {hidden_units: 32, normalize: yes, memory: {memory_size: 16}}
+behaviors:
+  A:
+    max_steps: 5.0e6
+    hyperparameters: {buffer_size: 1000, lambd: 0.9, num_epoch: 5, shared_critic: true}
+    network_settings: {num_layers: 3, vis_encode_type: nature_cnn}
+    reward_signals: {extrinsic: {gamma: 0.8}}
+  B: {network_settings: {memory: null}}
+""")
+    expected = {
+        "learning_rate": 1e-3, "schedule": "linear", "rollout": 960, "minibatches": 15,
+        "epochs": 5, "gae_lambda": 0.9, "gamma": 0.8, "entropy": 0.01, "final_entropy": 1e-5,
+        "clip": 0.2, "final_clip": None, "hidden": (32, 32, 32), "share_encoder": True,
+        "encoder": "nature", "encoder_width": 32, "normalize_observations": True,
+        "memory": "lstm", "memory_size": 16, "sequence": 64, "goal_conditioning": "hyper",
+        "action_scale": 1 / 3, "initial_std": 1, "per_dimension": True, "max_grad_norm": None,
+    }
+    assert expected.items() <= vars(make_agent(config.behaviors["A"], SPEC)).items()
+    assert config.behaviors["A"].max_steps == 5_000_000
+    assert make_agent(config.behaviors["B"], SPEC).memory is None
+    assert behavior_settings(config, "Unlisted").network_settings.hidden_units == 32
+
+
+def test_sac_settings_carry_over(read):
+    config = read("""
+behaviors:
+  A:
+    trainer_type: sac
+    hyperparameters: {steps_per_update: 20, buffer_init_steps: 7, init_entcoef: 0.5, tau: 0.1}
+""")
+    expected = {
+        "updates_per_step": 0.05, "warmup": 7, "random_warmup": False, "tau": 0.1,
+        "initial_temperature": 0.5, "batch": 128, "capacity": 50_000, "n_step": 1,
+        "schedule": "constant", "layer_norm": "none", "normalize_observations": False,
+    }
+    assert expected.items() <= vars(make_agent(config.behaviors["A"], SPEC)).items()
+    with pytest.raises(MatineeError, match="no settings for the behaviour 'B', only for A"):
+        behavior_settings(config, "B")
+
+
+def test_flags_override_the_file_and_the_result_reads_back(read):
+    config = read(
+        "env_settings: {num_envs: 3, seed: 4, env_args: [-x, 1]}\n"
+        "engine_settings: {time_scale: 5, width: 100}\n"
+        "checkpoint_settings: {run_id: 7, resume: true}\n"
+        "environment_parameters: {g: {sampler_type: uniform, sampler_parameters: {max_value: 3}}}\n"
+        "behaviors: {A: }",
+        *("--time-scale=1", "--no-graphics", "--deterministic", "--initialize-from", "old"),
+        *("--max-lifetime-restarts", "-1", "--env-args", "--force", "--seed", "9"),
+    )
+    game = UnitySettings(**game_arguments(config))
+    assert (game.time_scale, game.width, game.no_graphics, game.max_restarts) == (
+        1,
+        100,
+        True,
+        None,
+    )
+    assert game.game_args == ("--force", "--seed", "9") and config.env_settings.seed == 4
+    start = config.checkpoint_settings
+    assert (start.run_id, start.resume, start.initialize_from) == ("7", False, "old")
+    assert config.behaviors["A"].network_settings.deterministic
+    assert read(describe(config)) == config
+
+
+def lesson(criteria):
+    return (
+        f"environment_parameters: {{g: {{curriculum: [{{value: 1, {criteria}}}, {{value: 2}}]}}}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("behaviours: {}", "Did you mean 'behaviors'"),
+        ("behaviors: [A]", "behaviors should hold"),
+        ("behaviors: {A: {hyperparameters: {tau: 1}}}", r"behaviors.A.hyperparameters: 'tau'"),
+        ("behaviors: {A: {max_steps: many}}", "behaviors.A.max_steps cannot be 'many'"),
+        ("behaviors: {A: {trainer_type: dqn}}", "trainer_type in behaviors.A: 'dqn'"),
+        ("behaviors: {A: {self_play: {}}}", "asks for self_play"),
+        ("default_settings: {reward_signals: {rnd: }}", "asks for the reward signal rnd"),
+        ("behaviors: {A: {network_settings: {memory: {memory_size: 7}}}}", "multiple of 2"),
+        ("behaviors: {A: {network_settings: {memory: {sequence_length: 2000}}}}", "batch_size"),
+        ("environment_parameters: {g: high}", "environment_parameters.g cannot be"),
+        ("environment_parameters: {g: {sampler_type: beta, sampler_parameters: {}}}", "'beta'"),
+        (lesson("name: x"), "needs completion_criteria"),
+        (lesson("completion_criteria: {measure: reward}"), "needs the key behavior"),
+        (lesson("completion_criteria: {behavior: A, measure: progress, threshold: 2}"), "0 to 1"),
+        (lesson("completion_criteria: {behavior: B}") + "\nbehaviors: {A: }", "behaviour 'B'"),
+    ],
+)
+def test_mistakes_are_named(read, text, message):
+    with pytest.raises(MatineeError, match=message):
+        read(text)
+
+
+def test_samplers(read):
+    config = read("""
+environment_parameters:
+  a: 2
+  b: {sampler_type: constant, sampler_parameters: {value: 3}}
+  c: {sampler_type: uniform, sampler_parameters: {min_value: -1, seed: 5}}
+  d: {sampler_type: gaussian, sampler_parameters: {st_dev: 2, seed: -1}}
+  e: {sampler_type: multirangeuniform, sampler_parameters: {intervals: [[1, 2], [4, 5]]}}
+""")
+    assert list(Lessons(config.environment_parameters, {}).values.values()) == [
+        *(2, 3, Uniform(low=-1, high=1, seed=5), Gaussian(mean=1, std=2)),
+        MultiRange(intervals=((1, 2), (4, 5))),
+    ]
+
+
+def test_a_reward_lesson_needs_enough_episodes_and_a_smoothed_mean_above_its_threshold(read):
+    config = read(lesson("completion_criteria: {behavior: A, threshold: 9, min_lesson_length: 2}"))
+    lessons = Lessons(config.environment_parameters, {})
+    lessons.note("A", [100])
+    lessons.note("B", [100])
+    assert not lessons.advance({"A": 1})
+    lessons.note("A", [10, 10])  # the window holds two
+    assert not lessons.advance({"A": 1})  # 0.75 * 10
+    assert lessons.advance({"A": 1})  # 0.25 * 7.5 + 0.75 * 10
+    assert lessons.values == {"g": 2} and not lessons.advance({"A": 1})
+
+
+def test_a_progress_lesson_ends_strictly_above_its_threshold(read):
+    config = read(lesson("completion_criteria: {behavior: A, measure: progress, threshold: 0.5}"))
+    lessons = Lessons(config.environment_parameters, {})
+    assert [bool(lessons.advance(x)) for x in ({}, {"A": 0.5}, {"A": 0.6})] == [False, False, True]
+    assert Lessons(config.environment_parameters, {"g": 7}).values == {"g": 2}
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize(
+    "flags", ["", "--resume", "--resume --force", "--inference", "--run-id b --initialize-from ppo"]
+)
+def test_results_of_mlagents_are_left_alone(tmp_path, flags, finished):
+    files = {"ppo/A/checkpoint.pt": "weights", "ppo/A/events.out.tfevents.1": "events"}
+    if finished:
+        files["ppo/run_logs/training_status.json"] = json.dumps({"metadata": {}})
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(MatineeError, match="results of ML-Agents"):
+        main(["--results-dir", str(tmp_path), "--env", str(tmp_path / "none"), *flags.split()])
+    assert set(tmp_path.rglob("*")) == before
+    assert {name: (tmp_path / name).read_text() for name in files} == files
+
+
+def test_starting_from_what_is_not_there_is_refused(tmp_path):
+    (tmp_path / "c.yaml").write_text("behaviors: {A: {init_path: checkpoint.pt}}")
+    for flags, message in [
+        (["--resume"], "no run to resume"),
+        (["--inference"], "no run to play"),
+        (["--initialize-from", "x"], "no run to initialize from"),
+        ([str(tmp_path / "c.yaml")], "PyTorch checkpoints cannot be read"),
+        ([], "no Unity build"),
+    ]:
+        with pytest.raises(MatineeError, match=message):
+            main([*flags, "--results-dir", str(tmp_path / "r"), "--env", str(tmp_path / "none")])
+    assert not (tmp_path / "r").exists()
+
+
+def test_help_needs_no_jax():
+    code = "import sys; sys.modules['jax'] = None; from matinee.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "learn", "--help"], capture_output=True)
+    assert done.returncode == 0 and b"--initialize-from" in done.stdout
