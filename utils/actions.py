@@ -66,7 +66,7 @@ class ActionLayout:
                 value = action.discrete[..., self.slices[path]]
                 if np.any(flat(leaf, "start")):
                     value += flat(leaf, "start").astype(np.int32)
-            return value.reshape(*value.shape[:-1], *leaf.shape)
+            return value.reshape(value.shape[:-1] + leaf.shape)
 
         return map_leaves(convert, self.spec.action)
 
@@ -99,7 +99,10 @@ def _bounds(leaf: Real) -> np.ndarray:
     exact = np.where(np.abs(exact) > limit, np.copysign(np.inf, exact), exact)
     low, high = exact.astype(np.float32)
     low = np.where(low < exact[0], np.nextafter(low, high), low)
-    return np.stack([low, np.where(high > exact[1], np.nextafter(high, low), high)])
+    bounds = np.stack([low, np.where(high > exact[1], np.nextafter(high, low), high)])
+    tiny = np.finfo(np.float32).tiny  # XLA reads anything nearer to 0 as 0
+    inwards = np.where(np.sign(bounds) == [[1], [-1]], np.copysign(tiny, bounds), 0)
+    return np.where(np.abs(bounds) < tiny, inwards, bounds)
 
 
 def _rescale(value: jax.Array, leaf: Real) -> jax.Array:

@@ -1,0 +1,174 @@
+"""Single updates, against values worked out by other means."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+from jax_toys import Everything
+from loops import Loop
+
+from matinee.agents import PPO, SAC
+from matinee.agents.ppo.agent import _values
+from matinee.agents.sac.expectation import expected_q
+from matinee.networks.distributions import draw_noise, one_hot
+from matinee.utils import Argument, Category, EnvSpec, Image, Real
+from matinee.utils.trees import take
+
+KEY = jax.random.key(0)
+
+
+class Plain(Everything):
+    """Without the image and the entities, which only cost compilation here."""
+
+    observation_spec = {
+        k: v for k, v in Everything.observation_spec.items() if k not in ("image", "others")
+    }  # noqa: RUF012
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def first_block(loop):
+    def run(key):
+        state, lanes = loop.start(key)
+        return state, loop.collect(state, lanes, key)[1]
+
+    return jax.device_get(jax.jit(run)(KEY))
+
+
+def test_the_clipped_loss_on_worked_values():
+    log_ratio, advantage = np.log([[1.5], [1.5], [0.5], [0.5]]), np.array([2, -2, 2, -2])
+    loss, metrics = PPO(clip=0.3, final_clip=0.1).policy_loss(log_ratio, advantage, progress=0.5)
+    np.testing.assert_allclose(loss, [-2.4, 3, -1, 1.6], rtol=1e-6)
+    assert metrics["clip_fraction"].all()
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_every_successor_is_valued_with_the_memory_that_led_to_it(memory):
+    loop = Loop(PPO(hidden=(8,), rollout=40, memory=memory, memory_size=4), Plain(), num_envs=8)
+    state, block = first_block(loop)
+    model, bootstraps = state.model, block.discount > 0
+    assert (block.cut & bootstraps).sum() > 16
+    assert not block.memory[block.first].any()
+
+    @jax.jit
+    def step_by_step(block):
+        def advance(memory, row):
+            sides = model.features(row.observation, jnp.where(row.first[:, None], 0, memory))
+            memory = jnp.concatenate([side.memory for side in sides], -1)
+            successor = model.features(row.next_observation, memory)[1]
+            return memory, (model.value(sides[1]), model.value(successor))
+
+        return jax.lax.scan(advance, block.memory[0], block)[1]
+
+    (value, next_value), expected = jax.jit(_values)(model, block), step_by_step(block)
+    np.testing.assert_allclose(value, expected[0], atol=1e-5)
+    np.testing.assert_allclose(next_value[bootstraps], expected[1][bootstraps], atol=1e-5)
+
+
+def test_p13_the_sac_target_uses_the_next_mask():
+    class Reporting(SAC):
+        def critic_loss(self, q, target):
+            return super().critic_loss(q, target)[0], {"target": target}
+
+    class Choices(Plain):
+        action_spec = {"kind": Category(3), "gear": Category(2)}  # noqa: RUF012
+        arguments = None
+
+        def step(self, key, state, action):
+            return super().step(key, state, action | {"push": jnp.zeros(2)})
+
+    loop = Loop(Reporting(hidden=(8,), rollout=2, n_step=2, capacity=16), Choices(), num_envs=1)
+    state, block = first_block(loop)
+    only = np.array([[[0, 1, 0, 0, 1]]] * 2, bool)
+    block = block._replace(next_mask=only, cut=np.zeros((2, 1), bool), discount=np.ones((2, 1)))
+    model, gamma = state.model, loop.agent.gamma
+    successor = model.features(take(block.next_observation, 1), jnp.zeros((1, 0)))[1]
+    q = model.q(successor, jnp.zeros((1, 0)), only[1].astype(float)).min()
+    expected = block.reward[0, 0] + gamma * block.reward[1, 0] + gamma**2 * q
+    assert jax.jit(loop.agent.update)(state, block, KEY)[1]["target"] == pytest.approx(
+        float(expected), abs=1e-5
+    )
+
+
+def test_the_expected_q_equals_a_sum_over_all_joint_actions():
+    actions = {"kind": Category(3), "other": Category([2, 4]), "x": Real(2, -1, 1)}
+    arguments = Argument("x", "kind", (0,), 0), Argument("x", "kind", (1,), 1)
+    model = jax.jit(SAC(hidden=(8,)).init_model, static_argnums=0)(
+        EnvSpec(Real(3), actions, arguments=arguments), KEY
+    )
+    twin = {f"critic_{part}_1": model.params[f"critic_{part}_0"] for part in ("body", "head")}
+    model = model.with_params(twin)
+    actor, critic = model.features(jnp.ones((1, 3)), jnp.zeros((1, 0)))
+    policy = model.distribution(actor, jnp.zeros((1, 0), bool))
+    sample = policy.sample(draw_noise(model.layout, KEY, (1,)))
+    joint = one_hot(np.array([*itertools.product(range(3), range(2), range(4))]), (3, 2, 4))
+    q = jax.vmap(lambda options: model.q(critic, sample.continuous, options[None])[0, 0])(joint)
+
+    def by_enumeration(logits):
+        return jnp.exp(joint @ policy.replace(logits=logits).log_probabilities[0]) @ q
+
+    def by_passes(logits):
+        return expected_q(model, critic, policy.replace(logits=logits), sample)[0]
+
+    logits = jax.random.normal(KEY, (1, 9))
+    ours, theirs = (jax.jit(jax.value_and_grad(f))(logits) for f in (by_passes, by_enumeration))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
+    # The third kind uses neither argument, so the critics must not see them.
+    both = [model.q(critic, jnp.full((1, 2), x), joint[-1:]) for x in (-1.0, 1.0)]
+    np.testing.assert_array_equal(*both)
+
+
+def test_p19_four_forms_of_one_picture_are_encoded_alike():
+    pixels = np.random.default_rng(0).integers(256, size=(1, 60, 60, 3), dtype=np.uint8)
+    encoded = []
+    for scaled, first in itertools.product([False, True], repeat=2):
+        picture = np.float32(pixels / 255) if scaled else pixels
+        picture = np.moveaxis(picture, -1, 1) if first else picture
+        spec = EnvSpec(Image(picture.shape[1:], picture.dtype, first), Category(2))
+
+        @jax.jit
+        def encode(picture, spec=spec):
+            model = PPO(encoder="simple", encoder_width=4, hidden=()).init_model(spec, KEY)
+            model = model.observe(picture, jnp.ones(1))
+            return model.features(picture, jnp.zeros((1, 0)))[0].encoded
+
+        encoded.append(encode(picture))
+    np.testing.assert_allclose(encoded, [encoded[0]] * 4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_an_update_on_four_devices_equals_that_on_one(name):
+    # Plain gradient descent, because Adam would hide a gradient of the wrong size.
+    common = {"hidden": (8,), "optimizer": optax.sgd(0.01)}
+    if name == "ppo":
+        loop = Loop(PPO(rollout=8, epochs=2, minibatches=4, **common), Plain(), num_envs=8)
+    else:
+        loop = Loop(SAC(rollout=3, n_step=3, capacity=32, **common), Plain(), num_envs=8)
+    state, block = first_block(loop)
+    state = state.replace(replay=None)
+    # Unequal numbers of valid rows on the devices.
+    valid = np.arange(block.valid.size).reshape(block.valid.shape) != 0
+    block = block._replace(valid=valid, cut=block.cut | ~valid)
+    update = loop.agent.learn if name == "ppo" else loop.agent.update
+
+    def on_devices(state, block):
+        after, metrics = update(state, block, KEY, 0.0, "devices")
+        return after, metrics if name == "ppo" else jax.lax.psum(metrics, "devices")
+
+    whole, lanes = PartitionSpec(), PartitionSpec(None, "devices")
+    mesh = Mesh(np.array(jax.devices("cpu")[:4]), "devices")
+    sharded = jax.shard_map(
+        on_devices, mesh=mesh, in_specs=(whole, lanes), out_specs=whole, check_vma=False
+    )
+    four, one = jax.jit(sharded)(state, block), jax.jit(update)(state, block, KEY)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), four, one)
+    moved = jax.tree.map(lambda a, b: np.abs(a - b).max(), one[0].model.params, state.model.params)
+    assert max(jax.tree.leaves(moved)) > 1e-3
