@@ -215,9 +215,9 @@ def check_fit(trained: EnvSpec, offered: EnvSpec) -> None:
                     f"The policy does not fit this environment: the {kind} {path!r} is {leaf} "
                     f"in one and {theirs.get(path, 'missing')} in the other."
                 )
-    ours, theirs = ((branch_sizes(spec.action), spec.mask_size) for spec in (trained, offered))
-    if ours != theirs:
+    sizes = [(branch_sizes(spec.action), spec.mask_size) for spec in (trained, offered)]
+    if sizes[0] != sizes[1]:
         raise MatineeError(
             "The policy does not fit this environment: its (branch sizes, mask size) are "
-            f"{ours}, and the environment's are {theirs}."
+            f"{sizes[0]}, and the environment's are {sizes[1]}."
         )

@@ -26,6 +26,8 @@ def read_config(path: Path | None, flags: dict[str, Any]) -> Config:
     flags = dict(flags)
     forced = {"network_settings": {"deterministic": True}} if flags.pop("deterministic", 0) else {}
     content = read_yaml(path) if path else {"default_settings": {}}
+    if not content:
+        raise MatineeError(f"{path} is empty. For default PPO, give no file at all.")
     config = read(Config, merged(content, {key: x for key, x in flags.items() if x}))
 
     def behavior(own: Any, where: str) -> Behavior:
@@ -82,9 +84,11 @@ def _read_behavior(content: dict[str, Any], path: str) -> Behavior:
         raise unknown(f"trainer_type in {path}:", trainer, HYPERPARAMETERS)
     if content.pop("framework", None):
         log.warning("%s.framework is obsolete, and has no effect.", path)
-    own: Any = read(
-        HYPERPARAMETERS[trainer], content.get("hyperparameters"), f"{path}.hyperparameters"
-    )
+    where = f"{path}.hyperparameters"
+    try:
+        own: Any = read(HYPERPARAMETERS[trainer], content.get("hyperparameters"), where)
+    except MatineeError as error:
+        raise MatineeError(f"{error} Its trainer_type is {trainer}.") from None
     behavior = dataclasses.replace(read(Behavior, content, path), hyperparameters=own)
     memory = behavior.network_settings.memory
     if memory and memory.sequence_length > own.batch_size:

@@ -1,4 +1,4 @@
-"""Starting `matinee learn`. The games start first, so that they load while JAX does."""
+"""Starting `matinee learn`. The games start first, so that they load while Flax does."""
 
 import contextlib
 import logging

@@ -13,7 +13,7 @@ Section = TypeVar("Section")
 
 def read(kind: type[Section], content: Any, path: str = "") -> Section:
     """A key without a value counts as absent."""
-    known, values = hints(kind), {}
+    known, values = hints(typing.cast(type, kind)), {}
     for key, value in mapping(content, path).items():
         if key not in known:
             raise unknown(f"key in {path or 'the configuration'}:", key, known)

@@ -49,7 +49,7 @@ def make_agent(behavior: Behavior, spec: EnvSpec) -> "agents.Agent":
         shared.update(
             memory="lstm", memory_size=memory.memory_size, sequence=memory.sequence_length
         )
-    return {"ppo": _ppo, "sac": _sac}[behavior.trainer_type](own, shared)
+    return _TRANSLATIONS[behavior.trainer_type](own, shared)
 
 
 def _ppo(own: PPOHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
@@ -94,6 +94,9 @@ def _sac(own: SACHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
         continuous_entropy=-1.0,
         discrete_entropy=0.2,
     )
+
+
+_TRANSLATIONS: dict[str, Any] = {"ppo": _ppo, "sac": _sac}
 
 
 def game_arguments(config: Config) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import struct
 
 import numpy as np
@@ -12,7 +13,7 @@ import matinee
 from matinee.cli import main as command
 from matinee.cli.learn import main
 from matinee.cli.learn.trainers import Trainer
-from matinee.training.checkpoints import saved_steps
+from matinee.training.checkpoints import read_meta, saved_steps
 from matinee.training.logs import read_rows
 
 unity_fake = pytest.importorskip("unity_fake")
@@ -161,15 +162,63 @@ def test_stopping_saves_and_resuming_continues(learn, first, monkeypatch):
     assert (folder / "Echo/Echo-2000.onnx").exists()
 
 
-def test_sac_resumes_without_its_replay_and_stop_in_the_game_saves(learn, first):
+def test_sac_resumes_without_its_replay_and_stop_in_the_game_saves(learn, capsys):
     only_sac = CONFIG.replace("  Echo:", "  Unused:").replace("  Late:", "  Echo:")
     only_sac = only_sac[: only_sac.index("environment_parameters")]
-    learn("--run-id third --env-args --quit-after 51", config=only_sac)
+    learn("--run-id third --env-args --quit-after 51 --package 1.9.0", config=only_sac)
+    assert "upgrade the package" in capsys.readouterr().out.partition("training with")[0]
     learn("--run-id third --resume", config=only_sac)
     folder = learn.results / "third/Echo"
     assert saved_steps(folder / "checkpoints") == [400, 2000]
     assert (folder / "Echo-400.onnx").exists()
     assert read_rows(folder)[-1]["episode_return"] > 3.5
+
+
+def test_the_editor_trains_with_a_buffer_sensor_a_goal_and_memory(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    monkeypatch.setattr("matinee.envs.unity.environment.EDITOR_PORT", port)
+
+    def editor():
+        link, rng = unity_fake.Link(port), np.random.default_rng(0)
+        unity_fake.grpc.channel_ready_future(link.channel).result(60)
+        link.greet(package="2.3.0")
+        describe = [unity_fake.behavior("Sorter?team=0", branches=(3,))]
+        for step in range(40):
+            entities = rng.normal(size=(4, 2)) * (np.arange(4) <= step % 4)[:, None]
+            sensors = [
+                unity_fake.floats(entities, dimension_properties=(4, 1)),
+                unity_fake.floats([1, 0], type=1),
+            ]
+            record = {"id": 1, "observations": sensors, "reward": step % 2}
+            link.step({"Sorter?team=0": [record]}, () if step else describe)
+        link.exchange(status=400)
+
+    (tmp_path / "config.yaml").write_text("""
+behaviors:
+  Sorter:
+    time_horizon: 8
+    hyperparameters: {batch_size: 8, buffer_size: 16}
+    network_settings: {hidden_units: 4, num_layers: 1, memory: {memory_size: 4, sequence_length: 4}}
+""")
+    game = unity_fake.in_thread(editor)
+    main([str(tmp_path / "config.yaml"), "--results-dir", str(tmp_path)])
+    game.result(10)
+    assert read_meta(tmp_path / "ppo/Sorter/checkpoints/32")["ledger"]["updates"] == 2 * 3 * 2
+
+    policy = matinee.load(tmp_path / "ppo/Sorter")
+    assert policy.spec.goals == ("1",) and policy.memory_size == 4
+    session = onnxruntime.InferenceSession(tmp_path / "ppo/Sorter.onnx")
+    entities, goal = np.arange(8, dtype=np.float32).reshape(4, 2) / 8, np.ones(2, np.float32)
+    inputs = {
+        "obs_0": entities.reshape(2, 4).T,  # as Barracuda, the engine of package 2.x, has it
+        "obs_1": goal,
+        "action_masks": np.ones(3, np.float32),
+        "recurrent_in": np.zeros((1, 4), np.float32),
+    }
+    (memory,) = session.run(["recurrent_out"], {name: x[None] for name, x in inputs.items()})
+    expected = policy.step((entities, goal), mask=[1, 1, 1])[1]
+    np.testing.assert_allclose(memory.ravel(), expected, atol=1e-4)
 
 
 def test_recall_is_solved_with_memory(shared, tmp_path):

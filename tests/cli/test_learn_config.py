@@ -57,12 +57,30 @@ behaviors:
   B: {network_settings: {memory: null}}
 """)
     expected = {
-        "learning_rate": 1e-3, "schedule": "linear", "rollout": 960, "minibatches": 15,
-        "epochs": 5, "gae_lambda": 0.9, "gamma": 0.8, "entropy": 0.01, "final_entropy": 1e-5,
-        "clip": 0.2, "final_clip": None, "hidden": (32, 32, 32), "share_encoder": True,
-        "encoder": "nature", "encoder_width": 32, "normalize_observations": True,
-        "memory": "lstm", "memory_size": 16, "sequence": 64, "goal_conditioning": "hyper",
-        "action_scale": 1 / 3, "initial_std": 1, "per_dimension": True, "max_grad_norm": None,
+        "learning_rate": 1e-3,
+        "schedule": "linear",
+        "rollout": 960,
+        "minibatches": 15,
+        "epochs": 5,
+        "gae_lambda": 0.9,
+        "gamma": 0.8,
+        "entropy": 0.01,
+        "final_entropy": 1e-5,
+        "clip": 0.2,
+        "final_clip": None,
+        "hidden": (32, 32, 32),
+        "share_encoder": True,
+        "encoder": "nature",
+        "encoder_width": 32,
+        "normalize_observations": True,
+        "memory": "lstm",
+        "memory_size": 16,
+        "sequence": 64,
+        "goal_conditioning": "hyper",
+        "action_scale": 1 / 3,
+        "initial_std": 1,
+        "per_dimension": True,
+        "max_grad_norm": None,
     }
     assert expected.items() <= vars(make_agent(config.behaviors["A"], SPEC)).items()
     assert config.behaviors["A"].max_steps == 5_000_000
@@ -78,9 +96,17 @@ behaviors:
     hyperparameters: {steps_per_update: 20, buffer_init_steps: 7, init_entcoef: 0.5, tau: 0.1}
 """)
     expected = {
-        "updates_per_step": 0.05, "warmup": 7, "random_warmup": False, "tau": 0.1,
-        "initial_temperature": 0.5, "batch": 128, "capacity": 50_000, "n_step": 1,
-        "schedule": "constant", "layer_norm": "none", "normalize_observations": False,
+        "updates_per_step": 0.05,
+        "warmup": 7,
+        "random_warmup": False,
+        "tau": 0.1,
+        "initial_temperature": 0.5,
+        "batch": 128,
+        "capacity": 50_000,
+        "n_step": 1,
+        "schedule": "constant",
+        "layer_norm": "none",
+        "normalize_observations": False,
     }
     assert expected.items() <= vars(make_agent(config.behaviors["A"], SPEC)).items()
     with pytest.raises(MatineeError, match="no settings for the behaviour 'B', only for A"):
@@ -120,6 +146,7 @@ def lesson(criteria):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "is empty"),
         ("behaviours: {}", "Did you mean 'behaviors'"),
         ("behaviors: [A]", "behaviors should hold"),
         ("behaviors: {A: {hyperparameters: {tau: 1}}}", r"behaviors.A.hyperparameters: 'tau'"),
@@ -145,7 +172,7 @@ def test_mistakes_are_named(read, text, message):
 def test_samplers(read):
     config = read("""
 environment_parameters:
-  a: 2
+  a: '2'
   b: {sampler_type: constant, sampler_parameters: {value: 3}}
   c: {sampler_type: uniform, sampler_parameters: {min_value: -1, seed: 5}}
   d: {sampler_type: gaussian, sampler_parameters: {st_dev: 2, seed: -1}}

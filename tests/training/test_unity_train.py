@@ -51,6 +51,11 @@ def test_several_behaviours_need_one_named(build):
         matinee.train(AGENT, build, env_args={"game_args": ["--late-after", "0"]})
 
 
+def test_a_function_that_makes_a_game_is_refused():
+    with pytest.raises(matinee.MatineeError, match="not a function"):
+        matinee.train(AGENT, unity_play.make)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

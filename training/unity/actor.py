@@ -72,7 +72,7 @@ class Actor:
             self._actor.act(0)
             for result, view in zip(results, self._outputs, strict=True):
                 result[start : start + size] = view[:size]
-        outputs = self._structure.unflatten(results)
+        outputs = jax.tree.unflatten(self._structure, results)
         if memory.size:
             self._memories.update(zip(decisions.agent.tolist(), outputs.memory, strict=True))
         return Choice(outputs.for_environment, memory, outputs.action, outputs.extras)

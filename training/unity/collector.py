@@ -43,7 +43,7 @@ class _Shelf:
             array[rows] = leaf
 
     def get(self, rows: np.ndarray) -> Tree:
-        return self._structure.unflatten(array[rows] for array in self._arrays)
+        return jax.tree.unflatten(self._structure, [array[rows] for array in self._arrays])
 
 
 class Collector:
