@@ -11,6 +11,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--engine", choices=("sentis", "barracuda"), help="Unity's engine; buffer sensors need it"
     )
+    parser.add_argument("--sample", action="store_true", help="draw actions, as in training")
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
     parser.add_agent_flag()
     flags = parser.read(arguments)

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import textwrap
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,10 +45,16 @@ class Parser(argparse.ArgumentParser):
             help="an agent, or an agent class, of your own",
         )
 
-    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+    def read(
+        self, arguments: Sequence[str], misplaced: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """The flags by name. `misplaced` says why some settings are not flags here."""
         given, rest = self.parse_known_intermixed_args(arguments)
-        if rest and rest[0].startswith("-") and self._flags:
-            raise unknown("flag", rest[0].partition("=")[0], self._flags)
+        if rest and rest[0].startswith("--") and self._flags:
+            flag = rest[0].partition("=")[0]
+            if reason := (misplaced or {}).get(name := flag[2:].replace("-", "_")):
+                raise MatineeError(f"{name} {reason}.")
+            raise unknown("flag", flag, self._flags)
         if rest:
             self.error(f"{rest[0]!r} is not expected")
         return vars(given)
@@ -94,8 +100,8 @@ class _Pairs(argparse.Action):
         pairs = vars(namespace).setdefault(self.dest, {})
         for word in words:
             key, equals, text = word.partition("=")
-            if word.startswith("{"):
-                pairs |= _value(word)
+            if word.startswith("{") and isinstance(mapping := _value(word), dict):
+                pairs |= mapping
             elif not equals:
                 raise MatineeError(f"{self.option_strings[0]} takes KEY=VALUE, not {word!r}.")
             elif self.const is tuple:
@@ -127,5 +133,5 @@ def _value(text: str) -> Any:
 
     try:
         return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:
         raise MatineeError(f"Cannot read the value {text!r}: {error}") from error

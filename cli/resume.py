@@ -1,8 +1,9 @@
 """`matinee resume`."""
 
 from ..training.settings import CHANGEABLE, RunSettings
+from ..utils.settings import hints
 from .flags import Parser
-from .train import show_results
+from .train import AGENTS, show_results
 
 
 def main(arguments: list[str]) -> None:
@@ -11,7 +12,9 @@ def main(arguments: list[str]) -> None:
     parser.add_agent_flag()
     parser.add_argument("--env", help="the environment, if the run's own was code")
     parser.add_settings("what may change; by default, as recorded", RunSettings, CHANGEABLE)
-    flags = parser.read(arguments)
+    recorded = [name for kind in (RunSettings, *AGENTS.values()) for name in hints(kind)]
+    reason = "cannot change when a run resumes. Start a new run with --init-from"
+    flags = parser.read(arguments, dict.fromkeys(set(recorded) - set(CHANGEABLE), reason))
 
     from ..training.run import resume
 

@@ -7,9 +7,10 @@ from ..agents.ppo.settings import PPOSettings
 from ..agents.sac.settings import SACSettings
 from ..training.settings import RunSettings
 from ..utils.errors import MatineeError
+from ..utils.settings import hints
 from .flags import Parser
 
-_SETTINGS = {"ppo": PPOSettings, "sac": SACSettings}
+AGENTS: dict[str, Any] = {"ppo": PPOSettings, "sac": SACSettings}
 _DEMONSTRATION = "matinee:Courier"
 
 
@@ -18,15 +19,20 @@ def main(arguments: list[str]) -> None:
     parser = _parser()
     parser.add_argument("words", nargs="*", metavar="[ppo|sac] [ENV]", default=[])
     parser.add_settings("the run", RunSettings)
-    kind = _SETTINGS.get(str(config.get("agent")).lower(), PPOSettings)
+    kind = AGENTS.get(str(config.get("agent")).lower(), PPOSettings)
     if agent is not None:
         kind = agent if isinstance(agent, type) else type(agent)
     if not hasattr(kind, "learning_rate"):
         raise MatineeError(f"--agent should name an agent like PPO() or SAC(), not {agent!r}.")
     parser.add_settings(kind.__name__.removesuffix("Settings"), kind)
-    flags = {name: value for name, value in parser.read(arguments).items() if name not in early}
+    misplaced = {
+        name: f"is a setting of {agent_name.upper()}, not of this agent"
+        for agent_name, other in AGENTS.items()
+        for name in hints(other).keys() - hints(kind).keys()
+    }
+    flags = {n: value for n, value in parser.read(arguments, misplaced).items() if n not in early}
     words = flags.pop("words")
-    names = words[1:] if words and words[0].lower() in _SETTINGS else words
+    names = words[1:] if words and words[0].lower() in AGENTS else words
     if len(names) > 1:
         parser.error(f"Expected ppo or sac and then one environment, not {' '.join(words)!r}")
     config = {"env": _DEMONSTRATION} | config | flags | ({"env": names[0]} if names else {})
@@ -69,7 +75,7 @@ def _read_agent(arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any], A
 
         config = read_yaml(early["config"])
     for before, word in zip(["", *arguments], arguments, strict=False):
-        if word.lower() in _SETTINGS and before not in ("--out", "--init-from", "--config"):
+        if word.lower() in AGENTS and before not in ("--out", "--init-from", "--config"):
             config["agent"] = word.lower()
             break
     return early, config, early.get("agent")

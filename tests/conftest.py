@@ -9,7 +9,7 @@ import pytest
 
 # Through the environment, so that the processes that tests start are set up alike.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="matinee-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
@@ -27,6 +27,17 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference files: set MATINEE_SHARED to their folder")
     return folder
+
+
+@pytest.fixture
+def unoptimized(monkeypatch):
+    """Halves the cost of a tiny run, which is nearly all compilation."""
+    import jax
+
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         content = YAML(typ="safe", pure=True).load(path.read_bytes())
     except OSError as error:
         raise MatineeError(f"Cannot read {path}: {error.strerror}.") from error
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:
         raise MatineeError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict | None):
         raise MatineeError(f"{path} should hold lines such as `learning_rate: 3e-4`.")

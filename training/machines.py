@@ -6,6 +6,8 @@ Every process must make the same calls here in the same order. With one process 
 import contextlib
 import json
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +21,7 @@ from .settings import RunSettings
 # A process that is silent for this long counts as lost, and the others end.
 SECONDS_OF_SILENCE = 20
 _MESSAGE_BYTES = 4096
+_LOST = "Gloo|NCCL|CoordinationService"
 
 
 def join(settings: RunSettings) -> None:
@@ -108,16 +111,24 @@ def on_leader(function: Callable[[], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def reporting_loss(settings: RunSettings) -> Iterator[None]:
-    """Say what it means when an exchange between machines fails."""
+def ending_on_loss(settings: RunSettings) -> Iterator[None]:
+    """End this process with a message if an exchange with the others fails.
+
+    Raising would not do: clean-up waits for the lost process, until JAX aborts this one.
+    """
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        if not any(word in reason.lower() for word in ("gloo", "nccl", "coordination")):
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, MatineeError) else error
+        reason = str(cause).partition("\n")[0]
+        is_exchange = isinstance(cause, RuntimeError | ValueError) and re.search(_LOST, reason)
+        if not is_exchange or jax.process_count() == 1:
             raise
-        advice = f' Start all of them again with: matinee resume "{settings.out}"'
-        raise MatineeError(
-            f"Lost contact with another process of this run ({reason})."
-            + (advice if settings.out else "")
-        ) from error
+        advice = f' Start all again with: matinee resume "{settings.out}"' if settings.out else ""
+        sys.stdout.flush()
+        print(
+            f"{reason}\nmatinee: Lost contact with another process of this run.{advice}",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(2)

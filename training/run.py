@@ -122,11 +122,11 @@ def launch(
         )
     machines.join(settings)
     prepare_jax(settings.devices)
-    if jax.process_count() > 1:
-        settings = _agree_on_run(agent, env, settings)
     if not keep and (settings.devices or 0) > jax.device_count():
         settings = dataclasses.replace(settings, devices=None)
-    with machines.reporting_loss(settings), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, machines.ending_on_loss(settings):
+        if jax.process_count() > 1:
+            settings = _agree_on_run(agent, env, settings)
         engine = _make_engine(agent, env, settings, stack)
 
         def make_evaluator() -> Any:
@@ -174,6 +174,8 @@ def _make_engine(
     is_fixed = lanes_of(env) and not settings.num_envs
     lanes = make_env(env, None if is_fixed else num_envs * runs // processes, **settings.for_env)
     stack.callback(lanes.close)
+    if is_unity(lanes):
+        raise MatineeError('Give a Unity game as "unity:PATH" or an instance, not a function.')
     if isinstance(lanes, CompiledLanes):
         num_envs = settings.num_envs or agent.default_envs(wide)
         agent, settings, placement = resolve(agent, lanes.spec, settings, num_envs)

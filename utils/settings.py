@@ -6,7 +6,6 @@ import typing
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-import numpy as np
 from annotated_types import Ge, Gt, Interval
 
 from .errors import MatineeError, unknown
@@ -49,7 +48,7 @@ def check(name: str, value: Any, hint: Any) -> Any:
     """`value` converted to the type `hint`, or an error that names the setting and its range."""
     import pydantic
 
-    if isinstance(value, np.generic | np.ndarray):
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         value = value.tolist()
     if isinstance(value, str) and value in ("none", "None") and _allows_none(hint):
         return None
@@ -62,7 +61,10 @@ def check(name: str, value: Any, hint: Any) -> Any:
         limits = " and ".join(_limits(hint))
         span = f" Its range: {limits}." if limits else ""
         raise MatineeError(f"The setting {name} cannot be {value!r}: {reason}.{span}") from None
-    if isinstance(value, bool) and not isinstance(result, bool):
+    pairs = (
+        zip(value, result, strict=True) if isinstance(value, list | tuple) else [(value, result)]
+    )
+    if any(isinstance(given, bool) and not isinstance(read, bool) for given, read in pairs):
         raise MatineeError(f"The setting {name} cannot be {value!r}: it should be a number.")
     return result
 

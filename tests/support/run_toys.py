@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -63,11 +64,9 @@ def resume(folder, env=Gauge, **changes):
     return matinee.resume(folder, env=env, quiet=True, **changes)
 
 
-def stop_at(step, number=None):
+def stop_at(step, number=signal.SIGINT):
     """A callback that sends this process a signal, by default Ctrl-C, at the row of `step`."""
-    import signal
-
-    return lambda row: row["step"] == step and signal.raise_signal(number or signal.SIGINT)
+    return lambda row: row["step"] == step and signal.raise_signal(number)
 
 
 def actions(policy):

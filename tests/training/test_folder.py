@@ -11,6 +11,8 @@ import matinee
 from matinee import MatineeError
 from matinee.training.folder import new_folder
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def test_p35_generated_names_suit_windows_and_are_not_reused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -15,6 +15,8 @@ import matinee
 from matinee import MatineeError
 from matinee.agents import PPO, SAC
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def is_finite(policy):
     return all(np.isfinite(x).all() for x in jax.tree.leaves(policy.model))

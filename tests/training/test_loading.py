@@ -16,6 +16,8 @@ from matinee.agents import PPO, SAC
 from matinee.training.checkpoints import Checkpoints, read_part
 from matinee.utils import batch_concat
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 class Squeeze(nn.Module):
     width: int = 10
@@ -65,6 +67,16 @@ def test_any_name_is_safe_in_a_checkpoint(tmp_path):
     )
 
 
+def test_a_missing_file_is_not_read_as_zeros(tmp_path):
+    part = {"big": np.random.default_rng(0).normal(size=10_000)}
+    writer = Checkpoints(tmp_path, 1)
+    writer.save(1, {}, part=part)
+    writer.close()
+    shutil.rmtree(tmp_path / "1/part/ocdbt.process_0")
+    with pytest.raises(MatineeError, match="is damaged"):
+        read_part(tmp_path / "1", "part", part)
+
+
 def test_p31_a_wrong_path_or_shape_is_named(finished, tmp_path):
     with pytest.raises(MatineeError, match=r"no run at .*mistyped"):
         matinee.load(tmp_path / "mistyped")
@@ -85,7 +97,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(copied):
     with pytest.raises(MatineeError, match="256 is damaged"):
         matinee.load(copied)
     shutil.rmtree(copied / "checkpoints/256")
-    shutil.rmtree(copied / "checkpoints/192/model/ocdbt.process_0")
+    shutil.rmtree(copied / "checkpoints/192/model/d")
     with pytest.raises(MatineeError, match="192 is damaged"):
         matinee.load(copied)
     with pytest.raises(MatineeError, match="no evaluated policy"):

@@ -10,6 +10,8 @@ from run_toys import AGENTS, COUNTING, resume, rows, train, weights
 
 import matinee
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def test_p7_episodes_are_logged_whole_and_in_raw_units(finished):
     metrics = finished().metrics

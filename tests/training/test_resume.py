@@ -24,6 +24,8 @@ from run_toys import (
 import matinee
 from matinee import MatineeError
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def same_rows(ours, theirs):
     # Sums are grouped by the engine's calls, which depend on the machine's pace.
