@@ -34,11 +34,12 @@ def main(arguments: list[str]) -> None:
     for flag, name in {"env": "eval_env", "env_args": "eval_env_args"}.items():
         if flag in flags:
             config |= {"eval_env_args": None, name: flags[flag]}
-    if config["eval_env"] is not None:  # the training environment plays no part
+    if config.get("eval_env") is not None:  # the training environment plays no part
         config |= {"env": config["eval_env"], "env_args": {}}
     if isinstance(config["env"], dict):
         raise MatineeError("This run's environment was Python code. Name one with --env.")
-    config["max_episode_steps"] = flags.get("max_episode_steps", config["max_episode_steps"])
+    if "max_episode_steps" in flags:
+        config["max_episode_steps"] = flags["max_episode_steps"]
     env, settings = build_settings(config)
     result = evaluate(
         policy,

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     sys.path.append("")  # for my_module:MyTask-v0; last, so that a user's files shadow nothing
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may not fit a log file's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         importlib.import_module(f".{command}", __package__).main(arguments[1:])
     except MatineeError as error:

@@ -73,7 +73,8 @@ def _read_agent(arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any], A
     if "config" in early:
         from ..training.config import read_yaml
 
-        config = read_yaml(early["config"])
+        if not (config := read_yaml(early["config"])):
+            raise MatineeError(f"{early['config']} holds no settings.")
     for before, word in zip(["", *arguments], arguments, strict=False):
         if word.lower() in AGENTS and before not in ("--out", "--init-from", "--config"):
             config["agent"] = word.lower()

@@ -1,11 +1,13 @@
 """Checkpoints through Orbax: named arrays and JSON, so that opening one runs no code."""
 
 import contextlib
+import functools
 import importlib
 import json
 import logging
 import re
 import shutil
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -40,11 +42,12 @@ class Checkpoints:
         items: dict[str, Any] = {"meta": ocp.args.JsonSave({"format": FORMAT, **meta})}
         for name, part in parts.items():
             # Orbax refuses arrays without elements, and takes names for paths.
-            arrays = {quote(path, safe=""): x for path, x in named_leaves(part).items() if x.size}
+            named = named_leaves(part).items()
+            arrays = {quote(path, safe=""): _without_keys(x) for path, x in named if x.size}
             items[name] = ocp.args.PyTreeSave(arrays)
         self.wait()
         if self._writer is None:
-            logging.getLogger("absl").addFilter(_is_not_reported_here)
+            _silence_repeats()
             options = ocp.AsyncOptions(create_directories_asynchronously=False)
             handler = ocp.CompositeCheckpointHandler()
             self._writer = ocp.AsyncCheckpointer(handler, async_options=options)
@@ -81,8 +84,9 @@ class Checkpoints:
             self._pending = None
             with contextlib.suppress(OSError):
                 remove(self.folder, [])  # gives a full disk its space back
+            reason = getattr(error, "strerror", None) or _reason(error).rpartition(": ")[2]
             raise MatineeError(
-                f"A checkpoint could not be written to {self.folder}: {_reason(error)}. "
+                f"A checkpoint could not be written to {self.folder}: {reason}. "
                 "The checkpoints before it are intact."
             ) from error
 
@@ -129,6 +133,8 @@ def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
         as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
         saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     saved, wanted = {unquote(key): x for key, x in saved.items()}, named_leaves(like)
+    for key in [key for key in saved.keys() & wanted if _is_key(wanted[key])]:
+        saved[key] = jax.random.wrap_key_data(saved[key])
     found = {key: x.shape for key, x in saved.items()}
     needed = {key: x.shape for key, x in wanted.items() if x.size}
     if misfits := [key for key in needed | found if needed.get(key) != found.get(key)]:
@@ -137,11 +143,12 @@ def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
             for key in misfits[:10]
         ]
         raise MatineeError("\n".join([f"{checkpoint} does not fit this agent:", *lines]))
-    arrays = (
-        np.asarray(saved[key], x.dtype) if x.size else np.zeros(x.shape, x.dtype)
-        for key, x in wanted.items()
+    empty = {key: np.zeros(x.shape, x.dtype) for key, x in wanted.items() if not x.size}
+    arrays = saved | empty
+    return jax.tree.unflatten(
+        jax.tree.structure(like),
+        [arrays[k] if _is_key(x) else np.asarray(arrays[k], x.dtype) for k, x in wanted.items()],
     )
-    return jax.tree.structure(like).unflatten(arrays)
 
 
 @contextlib.contextmanager
@@ -155,11 +162,30 @@ def _reading(checkpoint: Path) -> Iterator[None]:
         ) from error
 
 
+def _is_key(x: Any) -> bool:
+    """An optimiser or an agent of the user's may keep a random key in its state."""
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _without_keys(x: Any) -> Any:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
 def _reason(error: Exception) -> str:
     """Without the details that TensorStore adds in brackets."""
     return re.split(r" \[\w+=", str(error))[0]
 
 
-def _is_not_reported_here(record: logging.LogRecord) -> bool:
-    """Orbax would print a traceback for the failed save that `Checkpoints` raises."""
-    return "in background save thread" not in str(record.msg)
+@functools.cache
+def _silence_repeats() -> None:
+    """A failed save is raised once. Orbax and TensorStore would add a traceback for each array."""
+    logging.getLogger("absl").addFilter(
+        lambda record: not (record.exc_info and "orbax" in Path(record.pathname).parts)
+    )
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = report_others

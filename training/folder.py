@@ -43,7 +43,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         problem = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
         raise MatineeError(f"There is no run at {folder}: it {problem}.")
-    return read_yaml(folder / CONFIG)
+    if not {"agent", "env"} <= (config := read_yaml(folder / CONFIG)).keys():
+        raise MatineeError(f"{folder / CONFIG} is not a run's: it lacks agent or env.")
+    return config
 
 
 @contextlib.contextmanager

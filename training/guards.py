@@ -1,6 +1,7 @@
 """Refusing what cannot fit, and saying what went wrong."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..utils.errors import MatineeError
@@ -70,6 +71,6 @@ def too_many_dropped(dropped: int, step: int, allowed: float) -> MatineeError | 
 def spoiled_weights(state: Tree, step: int) -> MatineeError | None:
     """The last gradient step can spoil the weights without any loss having shown it."""
     for name, x in named_leaves(state).items():
-        if not np.isfinite(np.asarray(x, np.float32)).all():
+        if jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(np.asarray(x)).all():
             return fault_error(Fault(name, 0), step)
     return None

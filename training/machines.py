@@ -39,7 +39,7 @@ def join(settings: RunSettings) -> None:
     # That service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     try:
-        if jax.config.jax_num_cpu_devices < 0:
+        if jax.config.values["jax_num_cpu_devices"] < 0:
             jax.config.update("jax_num_cpu_devices", max((settings.devices or 0) // count, 1))
         jax.distributed.initialize(
             settings.coordinator,
@@ -100,11 +100,12 @@ def on_leader(function: Callable[[], Any]) -> Any:
     """Call `function` in the leading process. All get its result, or its `MatineeError`."""
     if jax.process_count() == 1:
         return function()
+    result = message = None
     try:
-        outcome = function() if leads() else None, None
+        result = function() if leads() else None
     except MatineeError as error:
-        outcome = None, str(error)
-    result, message = gather(outcome)[0]
+        message = str(error)
+    result, message = gather((result, message))[0]
     if message is not None:
         raise MatineeError(message)
     return result

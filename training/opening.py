@@ -106,7 +106,8 @@ def _member(engine: Engine, index: int) -> tuple[Agent, RunSettings]:
     settings = engine.settings
     if not settings.seeds:
         return engine.agent, settings
-    seed, swept = settings.seed + index, {name: x[index] for name, x in settings.sweep.items()}
+    seed = settings.seed + index
+    swept: dict[str, Any] = {name: x[index] for name, x in settings.sweep.items()}
     out = settings.out and files.seed_folder(settings.out, seed)
     own = dataclasses.replace(settings, seed=seed, seeds=None, sweep={}, devices=1, out=out)
     return dataclasses.replace(engine.agent, **swept), own

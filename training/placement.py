@@ -53,9 +53,11 @@ class Placement:
     def put(self, values: Tree, parts: Any, local: bool = False) -> Tree:
         """Host arrays onto the devices. They are whole, or with `local` this machine's lanes."""
 
-        def put_one(sharding: NamedSharding, x: np.ndarray) -> jax.Array:
+        def put_one(sharding: NamedSharding, x: Any) -> jax.Array:
             if local:
                 return jax.make_array_from_process_local_data(sharding, x)
+            if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):  # NumPy cannot hold one
+                return jax.random.wrap_key_data(put_one(sharding, jax.random.key_data(x)))
             # A copy, because a CPU array may share the host's memory and is later written in place.
             return jax.make_array_from_callback(x.shape, sharding, lambda i: np.array(x[i])).copy()
 

@@ -14,7 +14,7 @@ from ..agents.policy import Policy
 from ..envs.lanes import CompiledLanes
 from ..envs.make import is_compiled, is_unity, lanes_of, make_env
 from ..utils.errors import MatineeError, unknown
-from ..utils.settings import SWEEPABLE, hints
+from ..utils.settings import SWEEPABLE, check, hints
 from . import machines
 from .compiled_engine import CompiledEngine
 from .config import build_run, describe_run
@@ -202,4 +202,4 @@ def _check_sweep(agent: Agent, settings: RunSettings) -> None:
         if name == "learning_rate" and agent.optimizer is not None:
             raise MatineeError("An optimizer of your own has its own learning rate to sweep.")
         for value in values:
-            dataclasses.replace(agent, **{name: value})
+            check(name, value, hints(type(agent))[name])

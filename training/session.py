@@ -238,8 +238,9 @@ class Session:
         clock.logged, clock.logged_seconds = clock.step, clock.seconds
         for ledger in rows:
             ledger.tally = Tally()
-        for row in rows.values() if self._callback and leads() else ():
-            self._callback(dict(row))
+        if self._callback and leads():
+            for row in rows.values():
+                self._callback(dict(row))
 
     def _check_weights(self, weights_of: Callable[[int], Any]) -> None:
         step = self.clock.step

@@ -37,9 +37,13 @@ class Settings:
             object.__setattr__(self, name, check(name, getattr(self, name), hint))
 
 
-@functools.cache
 def hints(kind: type) -> dict[str, Any]:
     """The annotation of each field of a dataclass."""
+    return _hints(kind)
+
+
+@functools.cache
+def _hints(kind: Any) -> dict[str, Any]:
     annotations = typing.get_type_hints(kind, include_extras=True)
     return {field.name: annotations[field.name] for field in dataclasses.fields(kind)}
 

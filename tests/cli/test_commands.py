@@ -116,6 +116,7 @@ def test_lists_mappings_and_none_as_flags(launched, hidden):
         ("train --agent json:loads", "", "like PPO"),
         ("train --config missing.yaml", "", "Cannot read missing.yaml"),
         ("train --config c", "learning_rate: fast", "learning_rate cannot be 'fast'"),
+        ("train --config c", "", "holds no settings"),
         ("train --config c", "gama: 0.9", "Did you mean 'gamma'"),
         ("train --config c", "tau: 0.1", "tau is a setting of SAC"),
         ("train --config c", "agent: dqn", "Unknown agent"),

@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import gym_toys
+import optax
 import pytest
 from run_toys import (
     AGENTS,
@@ -53,6 +54,14 @@ def test_p29_memory_continues_in_the_middle_of_an_episode(agent, memory, tmp_pat
     whole = train(tmp_path, agent, checkpoint_every=128)
     shutil.rmtree(tmp_path / "checkpoints/256")
     assert weights(resume(tmp_path).policy) == weights(whole.policy)
+
+
+@pytest.mark.slow
+def test_p29_an_optimizer_with_a_random_key_continues(tmp_path):
+    agent = dataclasses.replace(AGENTS["ppo"], optimizer=optax.noisy_sgd(1e-2, key=0))
+    whole = train(tmp_path, agent, checkpoint_every=128)
+    shutil.rmtree(tmp_path / "checkpoints/256")
+    assert weights(resume(tmp_path, agent=agent).policy) == weights(whole.policy)
 
 
 def test_rows_written_after_the_checkpoint_are_neither_repeated_nor_lost(finished, tmp_path):
