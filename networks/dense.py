@@ -21,9 +21,9 @@ def _backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Ar
 
 def _transposed_first(x: jax.Array, g: jax.Array) -> jax.Array:
     # XLA folds a transpose into the product, and then gives that to a slower library on other
-    # threads. The barrier keeps the two apart; the narrower operand is the one transposed.
+    # threads. Barriers keep the transpose of the narrower operand a plain copy.
     apart = jax.lax.optimization_barrier
-    return apart(x.T) @ g if x.shape[1] <= g.shape[1] else apart(apart(g.T) @ x).T
+    return apart(apart(x).T) @ g if x.shape[1] <= g.shape[1] else apart(apart(apart(g).T) @ x).T
 
 
 _product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)

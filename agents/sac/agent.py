@@ -67,7 +67,6 @@ class SAC(SACSettings, Agent):
         return self.with_defaults(
             rollout=1,
             batch=64 if has_images(spec) else 256,
-            updates_per_step=1.0,
             capacity=100_000 if has_images(spec) or self.memory else 1_000_000,
         )
 
@@ -171,7 +170,6 @@ class SAC(SACSettings, Agent):
 
     def sample_ahead(self, replay: Replay, key: jax.Array, block: Block) -> Block:
         """The windows that `learn` would draw, stacked, for as many updates as `block` can earn."""
-        assert self.updates_per_step
         indices = jnp.arange(math.ceil(self.updates_per_step * block.valid.size))
         return jax.lax.map(lambda index: self.sample(replay, _update_keys(key, index)[0]), indices)
 

@@ -7,18 +7,19 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval
 
 from ...utils.settings import SWEEPABLE, Count, Fraction, NonNegative, Positive, Whole
-from ..settings import Activation, AgentSettings
+from ..settings import Activation, AgentSettings, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(AgentSettings):
     learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 1e-3
+    schedule: Schedule = "linear"
     hidden: tuple[Count, ...] = (128, 128)
     activation: Activation | Callable[..., Any] = "relu"
     layer_norm: Literal["none", "critic", "both"] = "critic"
     batch: Count | None = None
     """Transitions per gradient step."""
-    updates_per_step: Positive | None = None
+    updates_per_step: Positive = 0.5
     """Gradient steps per environment step; it may be fractional."""
     warmup: Whole = 1000
     """Environment steps before the first gradient step."""

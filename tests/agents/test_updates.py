@@ -18,6 +18,7 @@ from matinee.networks.distributions import draw_noise, one_hot
 from matinee.utils import Argument, Category, EnvSpec, Image, Real
 from matinee.utils.trees import take
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
 KEY = jax.random.key(0)
 
 

@@ -1,0 +1,61 @@
+"""Train the tasks of returns.toml on seeds 0, 1 and 2, and print their final returns as a table.
+
+Stop it at any time: the next call keeps the finished runs and resumes the others.
+"""
+
+import argparse
+import statistics
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import matinee
+from matinee.training.logs import read_rows
+
+GROUPS = tomllib.loads(Path(__file__).with_name("returns.toml").read_text(encoding="utf-8"))
+SEEDS = (0, 1, 2)
+
+
+def last_row(task: dict[str, Any], folder: Path, seed: int) -> dict[str, Any]:
+    rows = read_rows(folder)
+    if rows and rows[-1]["step"] >= task["steps"]:
+        return rows[-1]
+    if (folder / "config.yaml").exists():
+        return matinee.resume(folder, quiet=True).metrics[-1]
+    agent = getattr(matinee.agents, task["agent"].upper())(**task.get("settings", {}))
+    settings = {"seed": seed, "out": folder, "quiet": True, **task.get("run", {})}
+    return matinee.train(agent, task["env"], task["steps"], **settings).metrics[-1]
+
+
+def report(name: str, task: dict[str, Any], out: Path) -> bool:
+    rows = [last_row(task, out / name / f"seed-{seed}", seed) for seed in SEEDS]
+    returns = [row["eval_return"] for row in rows]
+    judged = [statistics.mean(returns)] if task.get("by_mean") else returns
+    passed = all(task.get("least", x) <= x <= task.get("most", x) for x in judged)
+    marks = ", ".join(f"{key} {task[key]:,}" for key in ("target", "least", "most") if key in task)
+    scores = " | ".join(f"{x:,.4g}" for x in (*returns, statistics.mean(returns)))
+    seconds = statistics.median(row["seconds"] for row in rows)
+    verdict = "" if passed else " MISSED"
+    print(
+        f"| {name} | {task['steps']:,} | {scores} | {marks}{verdict} | {seconds:.0f} |", flush=True
+    )
+    return passed
+
+
+if __name__ == "__main__":
+    tasks = {name: (group, task) for group in GROUPS for name, task in GROUPS[group].items()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"tasks, or groups: {', '.join(GROUPS)}")
+    parser.add_argument("--out", type=Path, default=Path("runs/returns"))
+    flags = parser.parse_args()
+    if strangers := set(flags.names) - {*tasks, *GROUPS}:
+        parser.error(f"no such task or group: {', '.join(strangers)}")
+    print(
+        "| Task | Steps | Seed 0 | Seed 1 | Seed 2 | Mean | Mark | Seconds |",
+        "|---" * 8 + "|",
+        sep="\n",
+    )
+    chosen = [name for name in tasks if not flags.names or {name, tasks[name][0]} & {*flags.names}]
+    results = [report(name, tasks[name][1], flags.out) for name in chosen]
+    sys.exit(not all(results))

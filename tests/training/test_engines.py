@@ -1,0 +1,119 @@
+"""The compiled loop on its devices, and the host collector's blocks."""
+
+import gym_toys
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode
+from jax_toys import Counter
+
+import matinee
+from matinee.agents import PPO, SAC
+from matinee.training import HostCollector, RunSettings
+from matinee.training.compiled_engine import CompiledEngine
+from matinee.training.devices import resolve
+from matinee.utils import Real
+from matinee.utils.trees import count_bytes
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+SMALL_SAC = SAC(hidden=(4,), batch=8, warmup=8, capacity=4096, updates_per_step=0.3)
+PUSH = Counter(action_spec=Real((), -1, 1))
+
+
+def engine_for(agent, env, **settings):
+    lanes = matinee.make_env(env)
+    agent, *rest = resolve(agent, lanes.spec, RunSettings(**settings), 4)
+    return CompiledEngine(agent, lanes, *rest)
+
+
+def weights(run):
+    return np.concatenate([x.ravel() for x in jax.tree.leaves(run.policy.model.params)])
+
+
+def test_the_loop_stays_on_its_devices_with_replay_sharded_and_written_in_place():
+    engine = engine_for(SMALL_SAC, PUSH, devices=min(jax.device_count(), 2))
+    engine.start()
+    member, *numbers = engine.arguments(10, 0)
+    compiled = engine.loop.lower(engine.carry, member, *numbers).compile()
+    numbers = jax.device_put(tuple(numbers), compiled.input_shardings[0][2:])
+    before = engine.carry.replay.rows.reward
+    with jax.transfer_guard("disallow"):
+        carry, _ = jax.block_until_ready(compiled(engine.carry, member, *numbers))
+    assert before.is_deleted()
+    assert "callback" not in compiled.as_text()
+    devices = len(engine.placement.devices)
+    assert compiled.memory_analysis().temp_size_in_bytes < count_bytes(carry.replay) / devices / 2
+    assert carry.replay.rows.reward.addressable_shards[0].data.shape[0] == 4 // devices
+    assert carry.state.updates == 9
+    for x in jax.tree.leaves(carry.state):
+        assert all(np.array_equal(shard.data, x) for shard in x.addressable_shards)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_loop_with_convolutions_lowers_for_accelerators(platform):
+    agent = PPO(encoder="impala", rollout=8, precision="bfloat16")
+    engine = engine_for(agent, "matinee:Beacon", devices=1)
+    lowered = jax.export.export(engine.loop, platforms=[platform])
+    text = lowered(engine.shapes, *engine.arguments(1, 0)).mlir_module()
+    assert "stablehlo.convolution" in text and "bf16" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [PUSH, gym_toys.Counter], ids=["compiled", "host"])
+def test_replay_in_host_memory_learns_the_same_and_resumes(env, tmp_path):
+    settings = {"quiet": True, "eval_episodes": 0, "num_envs": 4}
+    on_device = matinee.train(SMALL_SAC, env, 120, replay_on="device", **settings)
+    on_host = matinee.train(SMALL_SAC, env, 120, replay_on="host", out=tmp_path, **settings)
+    np.testing.assert_allclose(weights(on_host), weights(on_device), atol=1e-4)
+    assert on_host.metrics[-1]["updates"] == 33
+    assert matinee.resume(tmp_path, 160, env=env, quiet=True).metrics[-1]["updates"] == 45
+
+
+@pytest.mark.slow
+def test_two_seeds_on_two_devices_equal_each_alone():
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    agent = PPO(hidden=(4,), rollout=8, epochs=1)
+    settings = {"quiet": True, "eval_episodes": 0, "num_envs": 4}
+    first, second = matinee.train(agent, PUSH, 64, seeds=2, devices=2, **settings)
+    alone = matinee.train(agent, PUSH, 64, seed=1, **settings)
+    np.testing.assert_allclose(weights(second), weights(alone), atol=1e-4)
+    assert np.abs(weights(first) - weights(second)).max() > 0.1
+
+
+@pytest.fixture(scope="module")
+def collect():
+    spec = matinee.make_env(gym_toys.Counter).spec
+    agent = PPO(hidden=(), rollout=4, minibatches=1).resolve(spec, 2)
+    state = jax.jit(lambda key: agent.init(spec, key, 2))(jax.random.key(0))
+
+    def two_blocks(env):
+        collector = HostCollector(agent, matinee.make_env(env, 2), state)
+        (first, tallies), (second, more) = (collector.collect(state, n) for n in range(2))
+        tallies[0].absorb(more[0])
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[:, 0], first, second), tallies[0]
+
+    return two_blocks
+
+
+def transitions(block):
+    return np.hstack([block.observation, block.next_observation])[block.valid].tolist()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_p2_no_filler_step_is_learned_from_or_counted(collect, mode):
+    vector = gymnasium.vector.SyncVectorEnv([gym_toys.Counter] * 2, autoreset_mode=mode)
+    block, tally = collect(gymnasium.vector.VectorWrapper(vector))
+    assert transitions(block)[:6] == [[0, 1], [1, 2], [2, 3]] * 2
+    assert block.first[block.valid][:6].tolist() == [True, False, False] * 2
+    assert block.cut[~block.valid].all()
+    assert tally.steps == 2 * block.valid.sum()
+    assert (tally.means()["episode_return"], tally.means()["episode_length"]) == (3, 3)
+
+
+def test_p6_an_array_that_the_environment_reuses_is_stored_as_it_was(collect):
+    block, _ = collect(lambda: gym_toys.Counter(in_place=True))
+    assert transitions(block)[:6] == [[0, 1], [1, 2], [2, 3]] * 2
+    assert block.cut.tolist() == [False, False, True] * 2 + [False] * 2
