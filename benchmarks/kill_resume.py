@@ -2,8 +2,8 @@
 
     python benchmarks/kill_resume.py [ppo|sac] [--kills 30]
 
-Every other kill waits for a save to be under way. The exit code is 0 only if every resume
-succeeded, the final weights are bit-identical, and the rows of metrics have the same steps.
+Kills are aimed in turn at training, at a save and at start-up. The exit code is 0 only if every
+resume succeeded, the final weights are bit-identical, and the rows have the same steps.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 INTERVAL = 4096
+AIMS = ("training", "a save", "training", "a save", "start-up")
 TINY = {
     "ppo": "--rollout 32 --epochs 2 --minibatches 2",
     "sac": "--rollout 8 --batch 8 --updates-per-step 0.1 --capacity 5000",
@@ -32,32 +33,27 @@ def finish(process: subprocess.Popen) -> None:
         sys.exit(f"{process.args} failed with exit code {process.returncode}.")
 
 
-def wait_for(condition: Callable[[], object], process: subprocess.Popen) -> None:
-    while not condition():
-        if process.poll() is not None:
-            sys.exit(f"{process.args} ended by itself, with exit code {process.returncode}.")
-        time.sleep(0.002)
+def kill_once(process: subprocess.Popen, out: Path, aim: str, chance: random.Random) -> bool:
+    """Kill `process` at a random moment of `aim`, and say whether a save was cut short."""
 
+    def wait_for(condition: Callable[[], object]) -> None:
+        while process.poll() is None and not condition():
+            time.sleep(0.002)
 
-def kill_once(process: subprocess.Popen, out: Path, in_save: bool, chance: random.Random) -> str:
-    """Kill `process` at a random moment after it has opened the run, and say what that left."""
+    def drafts() -> set[Path]:
+        return set(out.glob("checkpoints/*orbax-checkpoint-tmp*"))
 
-    def drafts() -> set[tuple[str, int]]:
-        try:
-            return {(x.name, x.stat().st_mtime_ns) for x in out.glob("*/*orbax-checkpoint-tmp*")}
-        except FileNotFoundError:  # it has just been renamed
-            return drafts()
-
-    old, events = drafts(), set(out.glob("events*"))
-    wait_for(lambda: set(out.glob("events*")) - events, process)
-    if in_save:
-        wait_for(lambda: {x for x in drafts() - old if not x[0].endswith("old")}, process)
-    time.sleep(chance.uniform(0, 0.3 if in_save else 4))
+    if aim != "start-up":  # so that the run gets on, however slow the machine is
+        before = latest(out)
+        wait_for(lambda: latest(out) > before)
+    if aim == "a save":
+        wait_for(lambda: any(draft.name.endswith("tmp") for draft in drafts()))
+    time.sleep(chance.uniform(0, {"training": 1, "a save": 0.2, "start-up": 8}[aim]))
     if process.poll() is not None:
         sys.exit(f"{process.args} ended by itself, with exit code {process.returncode}.")
     process.kill()
     process.wait()
-    return "during a save" if drafts() - old else "between saves"
+    return aim != "start-up" and bool(drafts())
 
 
 def result(out: Path) -> tuple[bytes, list[int]]:
@@ -87,19 +83,20 @@ def main() -> None:
         f"train {flags.agent} matinee:Moving --hidden 8 --num-envs 4 --schedule constant "
         f"{TINY[flags.agent]} --log-every {INTERVAL // 4} --eval-episodes 0 --keep-checkpoints 1"
     ).split()
-    chance, moments = random.Random(flags.seed), []
+    chance, in_saves = random.Random(flags.seed), 0
     with tempfile.TemporaryDirectory() as folder:
         killed, whole = Path(folder, "killed"), Path(folder, "whole")
         words = [*train, "--out", killed, "--steps", 10**12, "--checkpoint-every", INTERVAL]
         for number in range(flags.kills):
             process = start(*words) if number == 0 else start("resume", killed)
-            moments.append(kill_once(process, killed, number % 2 == 0, chance))
-            print(f"kill {number + 1}: {moments[-1]}, checkpoint at step {latest(killed):,}")
+            aim = AIMS[number % len(AIMS)]
+            in_saves += kill_once(process, killed, aim, chance)
+            print(f"Kill {number + 1}, aimed at {aim}: checkpoint at step {latest(killed):,}")
         steps = latest(killed) + INTERVAL
         finish(start("resume", killed, "--steps", steps))
         finish(start(*train, "--out", whole, "--steps", steps))
         same = [ours == theirs for ours, theirs in zip(result(killed), result(whole), strict=True)]
-    print(f"{flags.kills} kills, {moments.count('during a save')} of them during a save.")
+    print(f"{flags.kills} kills, {in_saves} of them during a save.")
     print(f"At step {steps:,}: same weights {same[0]}, same rows {same[1]}.")
     sys.exit(not all(same))
 

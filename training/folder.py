@@ -44,7 +44,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         problem = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
         raise MatineeError(f"There is no run at {folder}: it {problem}.")
     if not {"agent", "env"} <= (config := read_yaml(folder / CONFIG)).keys():
-        raise MatineeError(f"{folder / CONFIG} is not a run's: it lacks agent or env.")
+        raise MatineeError(f"The run at {folder} is damaged: its {CONFIG} lacks agent or env.")
     return config
 
 

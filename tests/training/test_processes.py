@@ -69,8 +69,10 @@ def test_p30_a_failed_write_is_reported_and_leaves_the_checkpoint_before(tmp_pat
         errors = process.communicate(timeout=200)[1]
     assert "A checkpoint could not be written" in errors and "File too large" in errors
     assert process.returncode == 1 and "Traceback" not in errors
-    assert saved(tmp_path) == ["64"]
+    # Writes that were still under way may leave a draft, which the next save removes.
+    assert set(saved(tmp_path)) - {"128.orbax-checkpoint-tmp"} == {"64"}
     assert matinee.load(tmp_path).model.statistics.count == 64
+    assert resume(tmp_path).steps == 128 and saved(tmp_path) == ["128"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

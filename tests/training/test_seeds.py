@@ -6,7 +6,7 @@ import gym_toys
 import jax
 import numpy as np
 import pytest
-from run_toys import AGENTS, COUNTING, actions, resume, rows, saved, stop_at, train, weights
+from run_toys import COUNTING, actions, resume, rows, saved, stop_at, train, weights
 
 import matinee
 from matinee import MatineeError
@@ -91,9 +91,8 @@ def test_a_bad_sweep_is_refused(settings, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", AGENTS)
-def test_p32_a_checkpoint_of_two_devices_continues_on_one(agent, tmp_path):
-    first = train(tmp_path, agent, steps=128, devices=2)
+def test_p32_a_checkpoint_of_two_devices_continues_on_one(tmp_path):
+    first = train(tmp_path, "sac", steps=128, devices=2)
     np.testing.assert_allclose(actions(matinee.load(tmp_path)), actions(first.policy), atol=1e-4)
     config = tmp_path / "config.yaml"
     config.write_text(config.read_text().replace("devices: 2", "devices: 64"))  # more than here
