@@ -105,7 +105,7 @@ class CompiledEngine(Engine):
         def iterate(carry: Carry, index: jax.Array) -> tuple[Carry, Collected, Learned]:
             iteration = start + index.astype(jnp.uint32)
             carry, block, collected = self.collect(carry, member, iteration, index)
-            carry, learned = self.learn(
+            carry, learned = self.phase(
                 carry, member, block, iteration, line[0] + line[1] * iteration
             )
             return carry, collected, learned

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 
 from ..agents.agent import Agent
 from ..agents.model import Model
@@ -129,6 +130,15 @@ class Engine(ABC):
         state, metrics = agent.learn(state, block, key, progress, self.placement.axis)
         learned = self.summarize(metrics, state.updates - carry.state.updates)
         return Carry(state.replace(replay=None), state.replay, carry.lanes), learned
+
+    @property
+    def phase(self) -> Callable[..., tuple[Carry, Learned]]:
+        """`learn`, in the form that is quickest here."""
+        # One seed's update fits a CPU's cache, and all seeds' at once does not. Replay would be
+        # copied on its way through the loop over seeds.
+        is_cpu = self.placement.devices[0].platform == "cpu"
+        in_turn = is_cpu and self.placement.seeds and self.shapes.replay is None
+        return sequential_vmap(self.learn) if in_turn else self.learn
 
     def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:
         self.metric_names = sorted(metrics)
