@@ -151,7 +151,10 @@ class Agent(AgentSettings):
                 lambda x: (total(x, axis) / device_count(axis)).astype(x.dtype), result.collections
             )
             model = dataclasses.replace(model, collections=averaged)
-        metrics = {name: (weights * x).sum() for name, x in result.metrics.items()}
+        metrics = {
+            name: (weights * x).sum() if jnp.ndim(x) else jnp.float32(x) / device_count(axis)
+            for name, x in result.metrics.items()
+        }
         state = state.replace(model=model, optimizer=optimizer, updates=state.updates + 1)
         return state, {"loss": value, **metrics}
 

@@ -56,17 +56,18 @@ class HostActor:
         is_small = not has_images(spec) and count_bytes(state.model.params) < _SMALL_ACTOR
         # Weights that change after every few steps would spend the saving on their journey.
         is_steady = (agent.rollout or 0) >= 8
-        self._device = jax.local_devices(backend="cpu" if is_small and is_steady else None)[0]
-        self._on_cpu = self._device.platform == "cpu"
+        self._on_cpu = jax.default_backend() == "cpu" or (is_small and is_steady)
         self._act = jax.jit(self._act_packed)
         self._draw = jax.jit(self._noise, static_argnums=3)
 
     def use(self, state: State, settings: Mapping[str, Any]) -> None:
         """Act with this state, and these traced settings, until told otherwise."""
         leaves, self._structure = jax.tree.flatten((_for_acting(state), dict(settings)))
-        if any(x.sharding.device_set != {self._device} for x in leaves[:1]):
+        device, *others = leaves[0].sharding.device_set
+        if others or self._on_cpu != (device.platform == "cpu"):
             local = [x.addressable_data(0) if x.is_fully_replicated else x for x in leaves]
-            leaves = jax.device_put(local, self._device)
+            device = jax.local_devices(backend="cpu" if self._on_cpu else None)[0]
+            leaves = jax.device_put(local, device)
         self._weights = leaves
 
     def noise(self, seed: Any, iteration: int, steps: int, first_lane: int = 0) -> np.ndarray:

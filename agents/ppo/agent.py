@@ -185,7 +185,8 @@ class PPO(PPOSettings, Agent):
         """Per sample, from `log_ratio` [..., ratios] and `advantage` [...]."""
         clip = _towards(self.clip, self.final_clip, progress)
         ratio, advantage = jnp.exp(log_ratio), advantage[..., None]
-        gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+        bound = 1 + clip * jnp.sign(advantage)
+        gain = advantage * jnp.where(advantage * (ratio - bound) > 0, bound, ratio)
         return -gain.mean(-1), {"clip": clip, "clip_fraction": (jnp.abs(ratio - 1) > clip).mean(-1)}
 
     def value_loss(self, value: jax.Array, target: jax.Array) -> tuple[jax.Array, Metrics]:
