@@ -22,7 +22,11 @@ def measure(python: str, name: str, workload: str, pinned: bool) -> dict[str, An
     """One fresh process, with an empty compilation cache."""
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as output:
         cold = {"JAX_COMPILATION_CACHE_DIR": cache} if name == "matinee" else {}
-        command, start, peak = [python, str(HERE / "contestants.py"), name, workload], time.time(), 0
+        command, start, peak = (
+            [python, str(HERE / "contestants.py"), name, workload],
+            time.time(),
+            0,
+        )
         process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | cold)
         if pinned:
             process.cpu_affinity(process.cpu_affinity()[:1])
@@ -86,7 +90,9 @@ if __name__ == "__main__":
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="made if missing")
     parser.add_argument("--alone", action="store_true", help="time no peers")
     flags = parser.parse_args()
-    usual = [name for name, work in WORKLOADS.items() if work.get("accelerator", False) == flags.gpu]
+    usual = [
+        name for name, work in WORKLOADS.items() if work.get("accelerator", False) == flags.gpu
+    ]
     peers_python = None if flags.alone else install_peers(flags.peers)
     for chosen in flags.workloads or usual:
         print(chosen, flush=True)
