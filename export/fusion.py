@@ -14,6 +14,9 @@ def fused(op: str, *inputs: Node) -> Node:
     """As `arithmetic`, with truth values as 0 and 1. Uniform constants must come as scalars."""
     if op == "Less":
         return cast(arithmetic(op, *inputs), np.float32)
+    if op == "IsNumber":  # only NaN is neither below 1 nor above 0
+        sides = fused("Less", *inputs, constant(1)), fused("Less", constant(0), *inputs)
+        return fused("Less", constant(0), fused("Add", *sides))
     if op == "Where":
         return _choice(*inputs)
     if len(inputs) == 1 or all(node.value is not None for node in inputs):
@@ -67,6 +70,13 @@ def _softmax(top: Node, bottom: Node) -> Node | None:
 def _choice(condition: Node, chosen: Node, otherwise: Node) -> Node:
     if condition.op == "Sub" and condition.inputs[0].number == 1:
         return _choice(condition.inputs[1], otherwise, chosen)
+    is_scaled = otherwise.op == "Mul" and otherwise.inputs[0].key == chosen.key
+    if (
+        is_scaled
+        and condition.op == "Mul"
+        and condition.inputs[1].key == fused("IsNumber", chosen).key
+    ):
+        return _choice(condition.inputs[0], chosen, otherwise)  # NaN comes out on either side
     zero, x = constant(0), otherwise
     if condition.key == fused("Less", x, zero).key and chosen.op == "Mul":
         scaled, slope = chosen.inputs

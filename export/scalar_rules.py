@@ -30,11 +30,11 @@ def differs(x: Tensor, y: Tensor | float) -> Tensor:
     return less(0, absolute(sub(x, y)))
 
 
-def _equal(x: Tensor, y: Tensor, *, types: Any, **_: Any) -> Tensor:
-    result = sub(1, differs(x, y))
-    if types[0].kind == "f":
-        for z in (x, y):  # only NaN is neither below 1 nor above 0
-            result = mul(result, elementwise("Max", less(z, 1), less(0, z)))
+def _opposite(test: Callable[..., Tensor], x: Tensor, y: Any, *, types: Any, **_: Any) -> Tensor:
+    """True where `test` is false, unless an operand is NaN."""
+    result = sub(1, test(x, y))
+    if jnp.issubdtype(types[0], jnp.floating):
+        return mul(mul(result, elementwise("IsNumber", x)), elementwise("IsNumber", y))
     return result
 
 
@@ -53,7 +53,7 @@ def _convert(x: Tensor, *, types: Any, new_dtype: Any, **_: Any) -> Tensor:
             "encoder's layers, and use the agent's `precision` setting"
         )
     if new_dtype == bool and types[0] != bool:  # noqa: E721
-        return differs(x, 0)
+        return sub(1, _opposite(differs, x, 0, types=types))
     return _truncate(x) if types[0].kind == "f" and jnp.dtype(new_dtype).kind in "iu" else x
 
 
@@ -114,10 +114,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "xor": _logical(lambda x, y: absolute(sub(x, y))),
     "not": _logical(lambda x: sub(1, x)),
     "gt": lambda x, y, **_: less(y, x),
-    "ge": lambda x, y, **_: sub(1, less(x, y)),
-    "le": lambda x, y, **_: sub(1, less(y, x)),
-    "eq": _equal,
-    "ne": lambda x, y, **p: sub(1, _equal(x, y, **p)),
+    "ge": functools.partial(_opposite, less),
+    "le": lambda x, y, **p: _opposite(less, y, x, **p),
+    "eq": functools.partial(_opposite, differs),
+    "ne": lambda x, y, **p: sub(1, _opposite(differs, x, y, **p)),
     "is_finite": lambda x, **_: less(absolute(x), jnp.inf),
     "neg": lambda x, **_: mul(x, -1),
     "div": lambda x, y, types, **_: _truncate(div(x, y)) if types[0].kind in "iu" else div(x, y),
