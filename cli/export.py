@@ -12,6 +12,9 @@ def main(arguments: list[str]) -> None:
         "--engine", choices=("sentis", "barracuda"), help="Unity's engine; buffer sensors need it"
     )
     parser.add_argument("--sample", action="store_true", help="draw actions, as in training")
+    parser.add_argument(
+        "--no-check", dest="check", action="store_false", help="write the file without testing it"
+    )
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
     parser.add_agent_flag()
     flags = parser.read(arguments)

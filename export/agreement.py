@@ -36,7 +36,7 @@ def check_agreement(model: Any, form: Form, policy: Policy) -> None:
             raise MatineeError(
                 f"The exported model differs from the policy in {' and '.join(faults)}, for a "
                 f"batch of {rows}, so it was not written. An encoder that magnifies rounding "
-                "errors can cause this; check=False writes the file regardless."
+                "errors can cause this; check=False (--no-check) writes the file regardless."
             )
 
 

@@ -1,32 +1,16 @@
-"""An environment's spec in Unity's terms, and which games can load our files."""
+"""An environment's spec in Unity's terms."""
 
-import re
-from typing import Literal, NamedTuple, Self, get_args
+from typing import NamedTuple, Self, get_args
 
 import numpy as np
 
+from ..envs.unity.versions import Engine
+from ..envs.unity.versions import UnitySupport as UnitySupport
+from ..envs.unity.versions import unity_support as unity_support
 from ..utils.errors import MatineeError, unknown
 from ..utils.specs import Category, Entities, EnvSpec, Image, Leaf, Real, branch_sizes, flat, leaves
 
-Engine = Literal["barracuda", "sentis"]
 VERSION = 3  # of Unity's contract for policies
-
-
-class UnitySupport(NamedTuple):
-    engine: Engine | None  # None if the package's version cannot be read
-    problem: str | None  # why the game may not load our files; None if it does
-
-
-def unity_support(package_version: str) -> UnitySupport:
-    """What a game with this version of com.unity.ml-agents, such as "3.0.0-exp.1", can load."""
-    number = re.match(r"(\d+)\.\d", package_version)
-    needed = "Exported .onnx files need version 2.0 or later of the package com.unity.ml-agents."
-    if number is None:
-        return UnitySupport(None, f"The game gives its version as {package_version!r}. {needed}")
-    if int(number[1]) < 2:
-        advice = "Training works, but upgrade the package to use the result in Unity."
-        return UnitySupport("barracuda", f"{needed} The game has {package_version}. {advice}")
-    return UnitySupport("barracuda" if int(number[1]) == 2 else "sentis", None)
 
 
 def check_engine(engine: str | None) -> None:
@@ -50,9 +34,18 @@ class Behaviour(NamedTuple):
                     f"Unity counts options from 0, but the action {path!r} is {leaf}. "
                     "Train with start=0, or export the generic form."
                 )
-        sensors = tuple(_sensor(path, leaf) for path, leaf in leaves(spec.visible).items())
+        sensors = tuple(_sensor(path, leaf) for path, leaf in sensor_leaves(spec).items())
         continuous = sum(len(flat(x, "low")) for x in actions.values() if isinstance(x, Real))
         return cls(sensors, continuous, branch_sizes(spec.action))
+
+
+def sensor_leaves(spec: EnvSpec) -> dict[str, Leaf]:
+    """The leaves that have an input, in order.
+
+    A tuple is a game's list of sensors. Unity feeds those by place and wants an input for each, so
+    a privileged one keeps an input that nothing reads.
+    """
+    return leaves(spec.observation if isinstance(spec.observation, tuple) else spec.visible)
 
 
 def _sensor(path: str, leaf: Leaf) -> tuple[int, ...]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..envs.unity.versions import Engine
 from ..utils.errors import MatineeError, require
 from ..utils.specs import EnvSpec
-from .behaviour import VERSION, Behaviour, Engine, check_engine
+from .behaviour import VERSION, Behaviour, check_engine
 from .operators import operator_faults, stored_values
 from .runtime import runner
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import jax
 
 from ..agents.policy import Policy
+from ..envs.unity.versions import Engine
 from ..utils.errors import MatineeError
 from .agreement import check_agreement
-from .behaviour import Engine, check_engine
+from .behaviour import check_engine
 from .checker import unity_faults
 from .forms import Form, GenericForm
 from .unity import UnityForm

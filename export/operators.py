@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..envs.unity.versions import Engine
 from ..utils.errors import require
-from .behaviour import Engine
 from .tensors import MOST_AXES
 
 # In every importer from Barracuda 2.0 to Inference Engine 2.4. So is Shape, but Barracuda fails on

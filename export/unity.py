@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..agents.policy import Policy
+from ..envs.unity.versions import Engine
 from ..utils.errors import MatineeError
 from ..utils.specs import Image, Leaf, Real, leaves, map_leaves
 from ..utils.trees import batch_concat
-from .behaviour import VERSION, Behaviour, Engine
+from .behaviour import VERSION, Behaviour, sensor_leaves
 from .forms import Inputs, Outputs, likeliest, sampled
 from .lowering import Port, lower
 from .nodes import cast, constant
@@ -28,13 +29,15 @@ class UnityForm:
     def __init__(self, policy: Policy, engine: Engine | None) -> None:
         self.policy, self.engine, self.spec = policy, engine, policy.spec
         self.behaviour = Behaviour.of(self.spec)
-        self.names = {path: f"obs_{i}" for i, path in enumerate(leaves(self.spec.visible))}
+        self.names = {path: f"obs_{i}" for i, path in enumerate(sensor_leaves(self.spec))}
         self.ports = dict(zip(self.names.values(), map(Port, self.behaviour.sensors), strict=True))
-        if engine is None and any(len(shape) == 2 for shape in self.behaviour.sensors):
+        used = [self.ports[self.names[path]] for path in leaves(self.spec.visible)]
+        if engine is None and any(len(port.shape) == 2 for port in used):
             raise MatineeError(
                 "Unity's two engines lay out a sensor with two axes, such as a buffer sensor, "
-                "differently, and neither notices a file made for the other. Give the engine: "
-                "'barracuda' for com.unity.ml-agents 2.x, or 'sentis' for 3.0 and later."
+                "differently, and neither notices a file made for the other. Give the engine "
+                "(--engine on the command line): 'barracuda' for com.unity.ml-agents 2.x, or "
+                "'sentis' for 3.0 and later."
             )
         self.takes_mask = bool(self.behaviour.branches)
         if self.takes_mask:
@@ -55,7 +58,8 @@ class UnityForm:
         return write_model(inputs, outputs)
 
     def feed(self, inputs: Inputs) -> Arrays:
-        arrays = {"action_masks": inputs.mask, "recurrent_in": inputs.memory[:, None]}
+        arrays = {name: np.ones((len(inputs.mask), *x.shape)) for name, x in self.ports.items()}
+        arrays |= {"action_masks": inputs.mask, "recurrent_in": inputs.memory[:, None]}
         values = leaves(inputs.observation)
         for path, leaf in leaves(self.spec.visible).items():
             x, shape = values[path], self.ports[self.names[path]].shape

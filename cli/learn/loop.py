@@ -6,10 +6,9 @@ import logging
 import jax
 
 from ...envs.unity import GameQuit, Records, UnityEnv, WaitInterrupted
-from ...export.behaviour import unity_support
+from ...training.checkpoints import import_early
 from ...training.devices import prepare_jax
 from ...training.interrupts import Interrupts
-from .config import behavior_settings
 from .parameters import Lessons
 from .results import Results
 from .sections import Config
@@ -37,10 +36,19 @@ class Loop:
 
     def run(self) -> None:
         """Play until every behaviour has made its steps. However it ends, each is saved."""
-        result = self._game.reset(self._config.env_settings.seed)
-        self._begin()
+        game, seed = self._game, self._config.env_settings.seed
+        game.warns_of_age = not self._config.checkpoint_settings.inference
+        result = game.reset(seed)
+        log.info(
+            "Connected to a game with package %s, with seed %d.", game.versions.package_name, seed
+        )
+        # Neither a mistake that shows here nor Ctrl-C costs the run that --force replaces.
+        for name in game.specs:
+            self._add(name)
         with Interrupts() as interrupts, contextlib.ExitStack() as self._saving:
-            self._game.should_stop = interrupts
+            game.should_stop = interrupts
+            if self._trainers:
+                self._begin()
             try:
                 while not self._step(result) and not interrupts():
                     result = self._next()
@@ -53,15 +61,10 @@ class Loop:
         interrupts.raise_if_received()
 
     def _begin(self) -> None:
-        package = ".".join(map(str, self._game.versions.package))
-        log.info("Connected to a game with package %s, with seed %d.", package, self._seed)
-        self._engine, problem = unity_support(package)
-        for name in self._game.specs:  # a mistake should not cost the run that --force replaces
-            behavior_settings(self._config, name)
-        if not self._config.checkpoint_settings.inference:
-            if problem:
-                log.warning("%s", problem)
-            self._results.begin(self._lessons.numbers)
+        self._results.begin(self._lessons.numbers, self._trainers)
+        for trainer in self._trainers.values():
+            self._saving.enter_context(trainer.saving())
+        import_early()
 
     def _step(self, result: dict[str, Records]) -> bool:
         """Answer the games, and learn while they compute. Returns whether training is over."""
@@ -69,6 +72,8 @@ class Loop:
         for name in result:
             if name not in trainers and name not in players:
                 self._add(name)
+                if name in trainers:
+                    self._saving.enter_context(trainers[name].saving())
         self._game.send(
             {name: (trainers.get(name) or players[name]).act(x) for name, x in result.items()}
         )
@@ -93,15 +98,10 @@ class Loop:
         if config.checkpoint_settings.inference:
             self._players[name] = Player(name, game.specs[name], config, self._results)
             return
-        trainer = Trainer(name, game, config, self._results, self._engine, self._stack)
-        self._trainers[name] = self._saving.enter_context(trainer.saving())
+        self._trainers[name] = Trainer(name, game, config, self._results, self._stack)
         self._label()
 
     def _label(self) -> None:
         labels = {f"lesson/{name}": float(n) for name, n in self._lessons.numbers.items()}
         for trainer in self._trainers.values():
             trainer.engine.labels = labels
-
-    @property
-    def _seed(self) -> int:
-        return self._config.env_settings.seed

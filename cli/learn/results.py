@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -58,11 +58,16 @@ class Results:
             log.warning("Moved the results of ML-Agents to %s.", aside)
         stack.enter_context(files.locked(self.folder))
 
-    def begin(self, lessons: Mapping[str, int]) -> None:
-        """Record the run, in place of an earlier one unless it continues that."""
+    def begin(self, lessons: Mapping[str, int], opened: Collection[str]) -> None:
+        """Record the run, in place of an earlier one unless it continues that.
+
+        The folders of the `opened` behaviours are locked and cleared by their own sessions.
+        """
         for run in () if self.continues else _behavior_folders(self.folder):
-            with files.locked(run), files.writing(run):
-                files.clear(run)
+            if run.name not in opened:
+                with files.locked(run):
+                    files.clear(run)
+            with files.writing(run):
                 for path in (*self.numbered_models(run.name), self.final_model(run.name)):
                     path.unlink(missing_ok=True)
         self.write_status(lessons)

@@ -46,10 +46,9 @@ class Trainer:
         game: UnityEnv,
         config: Config,
         results: Results,
-        unity_engine: "export.Engine | None",
         stack: contextlib.ExitStack,
     ) -> None:
-        self._name, self._results, self._unity_engine = name, results, unity_engine
+        self._name, self._results, self._unity_engine = name, results, game.versions.support.engine
         behavior, path = behavior_settings(config, name), config.env_settings.env_path
         settings = _run_settings(name, config, results)
         self.engine = UnityEngine(
@@ -98,6 +97,9 @@ class Trainer:
     @contextlib.contextmanager
     def saving(self) -> Iterator[Self]:
         """Leave a checkpoint and the final model, after an error too unless it was divergence."""
+        if self.session.take_over:  # all behaviours replace the earlier run together
+            self.session.take_over()
+            self.session.take_over = None
         try:
             with self.session.saving_on_error():
                 yield self
@@ -187,6 +189,7 @@ def _run_settings(name: str, config: Config, results: Results) -> RunSettings:
         steps=behavior.max_steps,
         seed=config.env_settings.seed,
         out=results.behavior_folder(name),
+        force=config.checkpoint_settings.force,
         init_from=results.initial_weights(name, behavior),
         log_every=behavior.summary_freq,
         eval_episodes=0,

@@ -21,7 +21,10 @@ class SideChannel:
     """
 
     def __init__(self, id: UUID | str, on_message: Callable[[bytes], object] | None = None) -> None:
-        self.id = UUID(str(id))
+        try:
+            self.id = UUID(str(id))
+        except ValueError:
+            raise MatineeError(f"A side channel's id is the game's Guid, not {id!r}.") from None
         self.on_message = on_message
         self.outbox: list[bytes] = []
 
@@ -36,7 +39,12 @@ class SideChannel:
     @staticmethod
     def pack(*values: bool | int | float | str | list[float]) -> bytes:
         """The payload from which the game's `IncomingMessage` reads these values in turn."""
-        return b"".join(map(_pack, values))
+        try:
+            return b"".join(map(_pack, values))
+        except (struct.error, OverflowError) as error:
+            raise MatineeError(
+                f"A side channel carries 32-bit numbers, so it cannot send {values}: {error}."
+            ) from error
 
 
 class Statistic(NamedTuple):

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -61,6 +62,7 @@ class UnityEnv:
         self.num_envs: int = check("num_envs", num_envs, Count)
         self.specs: dict[str, EnvSpec] = {}  # grows as behaviours appear
         self.should_stop: Callable[[], bool] = lambda: False  # polled during any long wait
+        self.warns_of_age = True  # of what the game's package lacks for training and for export
         if not path and self.num_envs > 1:
             raise MatineeError("The editor runs one game only. For several, give a build's path.")
         if settings.max_episode_steps is not None:
@@ -92,8 +94,8 @@ class UnityEnv:
         except BaseException:
             self.close()
             raise
-        if not build:
-            log.info("Listening on port %d. Press Play in the Unity editor.", self.ports[0])
+        if not build:  # nothing happens until the user acts, so no log level may hide this
+            print(f"Listening on port {self.ports[0]}. Press Play in the editor.", file=sys.stderr)
 
     @property
     def ports(self) -> list[int]:
@@ -239,14 +241,20 @@ class UnityEnv:
     def _greet(self, game: Game) -> bytes:
         assert game.versions
         self.versions = game.versions
+        if self.warns_of_age:
+            self._warn_of_age(game)
+        own = [channels.frame(c.id, x) for c in self._channels.values() for x in c.greeting()]
+        parameters = configure.parameter_frames(self._parameters, game.seed)
+        return b"".join([configure.engine_frames(self.settings), parameters, *own])
+
+    def _warn_of_age(self, game: Game) -> None:
         if missing := [name for name in game.missing_capabilities if self._first_time(name)]:
             log.warning(
                 "The game's ML-Agents package predates %s. It trains without them.",
                 ", ".join(missing).replace("_", " "),
             )
-        own = [channels.frame(c.id, x) for c in self._channels.values() for x in c.greeting()]
-        parameters = configure.parameter_frames(self._parameters, game.seed)
-        return b"".join([configure.engine_frames(self.settings), parameters, *own])
+        if (problem := self.versions.support.problem) and self._first_time(problem):
+            log.warning("%s", problem)
 
     def _forward_channels(self) -> None:
         for channel in self._channels.values():

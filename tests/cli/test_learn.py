@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -138,6 +139,24 @@ def test_inference_plays_and_a_refusal_changes_nothing(learn, first, capsys):
     learn("--run-id first --resume --inference --deterministic --env-args --quit-after 130")
     assert float(capsys.readouterr().out.split("Mean Reward: ")[1][:5]) > 4.3
     assert {path: path.read_bytes() for path in first.rglob("*") if path.is_file()} == before
+
+
+def test_force_replaces_a_run_only_once_the_new_one_is_ready(learn, first):
+    folder = shutil.copytree(first, learn.results / "forced")
+
+    def kept():
+        files = (x for x in folder.rglob("*") if x.is_file() and x.suffix != ".log")
+        return {path: path.read_bytes() for path in files if path.name != ".lock"}
+
+    before, wider = kept(), CONFIG.replace("hidden_units: 16", "hidden_units: 17")
+    with pytest.raises(matinee.MatineeError, match="does not fit"):
+        learn("--run-id forced --force --initialize-from first", config=wider)
+    assert kept() == before
+
+    learn("--run-id forced --force --env-args --quit-after 11")
+    assert saved_steps(folder / "Echo/checkpoints") == [80] and not read_rows(folder / "Echo")
+    assert sorted(path.name for path in folder.rglob("*.onnx")) == ["Echo-80.onnx", "Echo.onnx"]
+    assert not saved_steps(folder / "Late/checkpoints")
 
 
 def test_stopping_saves_and_resuming_continues(learn, first, monkeypatch):

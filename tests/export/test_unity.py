@@ -87,11 +87,13 @@ def test_everything_at_once_fed_as_unity_feeds_it(agent, cell, engine, tmp_path)
     model = onnx.load(path)
     assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 9)]
     assert set(operators(path)) <= SEEN_IN_UNITY
+    assert not any("obs_3" in node.input for node in model.graph.node)
     assert signature(model.graph.input) == {
         "obs_0": ("float32", ["batch", 3, 5, 6]),
         "obs_1": ("float32", ["batch", 4, 3]),
         "obs_2": ("float32", ["batch", 2]),
-        "obs_3": ("float32", ["batch", 3]),
+        "obs_3": ("float32", ["batch", 7]),  # privileged, but Unity feeds every sensor by place
+        "obs_4": ("float32", ["batch", 3]),
         "action_masks": ("float32", ["batch", 5]),
         "recurrent_in": ("float32", ["batch", 1, 6]),
     }
@@ -105,7 +107,7 @@ def test_everything_at_once_fed_as_unity_feeds_it(agent, cell, engine, tmp_path)
         if engine == "barracuda":  # it reads the game's rows as [features, entities]
             entities = entities.reshape(3, 4).T
         feed = {"obs_0": image.transpose(2, 0, 1) / 255, "obs_1": entities, "obs_2": goal}
-        feed |= {"obs_3": vector, "action_masks": mask}
+        feed |= {"obs_3": np.full(7, np.nan), "obs_4": vector, "action_masks": mask}
         found = run({name: np.float32([x]) for name, x in feed.items()} | {"recurrent_in": theirs})
         theirs = found["recurrent_out"]
         continuous = found["deterministic_continuous_actions"]
@@ -151,7 +153,8 @@ def test_samples_follow_the_policys_distribution(agent, unity, tmp_path):
 
 
 def test_p13_masks_hold_for_a_policy_trained_without_them(tmp_path):
-    spec = EnvSpec({"b": Real(()), "a": Real(2)}, (Category(4), Real((), 0, 9), Category([2])))
+    seen = {"b": Real(()), "a": Real(2), "answer": Category(3)}  # named leaves have no places
+    spec = EnvSpec(seen, (Category(4), Real((), 0, 9), Category([2])), privileged=("answer",))
     path = to_onnx(random_policy(PPO(hidden=(8,)), spec), tmp_path / "policy.onnx", unity=True)
     random = np.random.default_rng(0)
     masks = random_masks(random, 200, (4, 2))

@@ -77,6 +77,7 @@ class UnityEvaluator:
     def __call__(self, model: Model, seed: int, show: Callable | None = None) -> Evaluation:
         with contextlib.ExitStack() as stack:
             game = open_game(self._env, None, self._settings, stack)
+            game.warns_of_age = False  # training has said it once
             result = game.reset(game_seed(seed))
             name, scorer = only_behavior(game), Scorer(self._episodes)
             check_fit(model.spec, game.specs[name])

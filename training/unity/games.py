@@ -1,7 +1,6 @@
 """What training and evaluation of a single behaviour both ask of a game."""
 
 import contextlib
-import sys
 from typing import Any
 
 from ...envs.make import make_env
@@ -19,10 +18,7 @@ def open_game(
         if copies not in (None, env.num_envs):
             raise MatineeError(f"num_envs is {copies}, but this instance holds {env.num_envs}.")
         return make_env(env, None, **settings)
-    game = stack.enter_context(make_env(env, copies, **settings))
-    if env == EDITOR:  # nothing happens until the user acts, so even a quiet run says so
-        print(f"Listening on port {game.ports[0]}. Press Play in the editor.", file=sys.stderr)
-    return game
+    return stack.enter_context(make_env(env, copies, **settings))
 
 
 def only_behavior(game: UnityEnv) -> str:

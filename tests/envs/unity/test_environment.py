@@ -240,6 +240,24 @@ def test_statistics_and_a_users_own_channel(caplog):
     assert replies[2].side_channels == fake.frame(OWN, payload)
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: unity.SideChannel("mine"),
+        lambda: unity.SideChannel.pack(2**31),
+        lambda: make(parameters={"mass": 1e39}),
+    ],
+)
+def test_what_a_side_channel_cannot_hold_is_refused(mistake):
+    with pytest.raises(MatineeError, match="side channel"):
+        mistake()
+
+
+def test_the_user_is_asked_to_press_play_at_any_log_level(capsys):
+    with make() as env:
+        assert f"port {env.ports[0]}. Press Play" in capsys.readouterr().err
+
+
 BIG_PNG = {"shape": (3, 4, 4), "compressed": True, "pngs": fake.png(np.zeros((9, 9, 3), np.uint8))}
 
 
