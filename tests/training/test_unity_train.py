@@ -1,10 +1,11 @@
 """`matinee.train` and `matinee.evaluate` on the fake game."""
 
+import jax
 import numpy as np
 import pytest
 
 import matinee
-from matinee.agents import PPO
+from matinee.agents import PPO, SAC
 
 unity_fake = pytest.importorskip("unity_fake")
 unity_play = pytest.importorskip("unity_play")
@@ -44,6 +45,19 @@ def test_an_open_connection_serves_training_and_then_evaluation():
         unity_fake.in_thread(unity_fake.play, editor.ports[0])
         run = matinee.train(AGENT, editor, 500, eval_episodes=3, quiet=True)
     assert run.steps >= 500 and run.metrics[-1]["eval_length"] == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [AGENT, SAC(hidden=(4,), batch=4, warmup=8, capacity=256)])
+def test_an_old_game_is_warned_of_once_and_learning_compiles_once(agent, build, caplog):
+    game = {"game_args": ["--communicator", "1.4.0", "--package", "1.8.0"]}
+    jax.config.update("jax_log_compiles", True)  # in all threads, unlike the context manager
+    try:
+        matinee.train(agent, build, 512, env_args=game, eval_episodes=1, quiet=True)
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    for words in ("predates", "upgrade the package", "XLA compilation of jit(learn)"):
+        assert caplog.text.count(words) == 1
 
 
 def test_several_behaviours_need_one_named(build):

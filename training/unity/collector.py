@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ...agents.agent import Agent, State
 from ...envs.unity.records import Batch, Records
 from ...utils.block import Block
-from ...utils.specs import Tree
+from ...utils.specs import Tree, zeros
 from .actor import Choice
 
 
@@ -158,6 +160,22 @@ class Collector:
             self._queue += rows[:-1]
             self._successors += rows[1:]
             self._cuts += [False] * (len(rows) - 2) + [True]
+
+
+def block_shapes(agent: Agent, state: State, size: int) -> Block:
+    """Of what `Collector.take(size)` will give, from the shapes of the agent's state."""
+    spec, network = state.model.spec, state.model.network
+
+    def one_row(state: State) -> Block:
+        seen = zeros(spec.observation, 1), jnp.zeros((1, spec.mask_size), bool)
+        memory = jnp.zeros((1, 2 * network.memory_size), np.float32)
+        noise = agent.noise(state, jax.random.key(0), 1)
+        action, extras, _ = agent.act(state, *seen, memory, noise)
+        number, flag = np.zeros(1, np.float32), np.zeros(1, bool)
+        return Block(*seen, memory, action, extras, number, *seen, number, flag, flag, flag)
+
+    row = jax.eval_shape(one_row, state)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), row)
 
 
 def _each(batch: Batch, rows: np.ndarray) -> zip:

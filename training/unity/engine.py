@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
+import numpy as np
 
 from ...agents.agent import Agent
 from ...envs.unity.environment import UnityEnv
@@ -14,12 +16,12 @@ from ...envs.unity.records import Records
 from ...utils.errors import MatineeError
 from ...utils.specs import Tree
 from ..devices import resolve
-from ..engine import Carry, Engine
+from ..engine import CARRY, Carry, Engine
 from ..host_engine import BlockEngine
 from ..settings import RunSettings
 from ..tally import Tally
 from .actor import Actor
-from .collector import Collector, Episode
+from .collector import Collector, Episode, block_shapes
 from .games import EDITOR, only_behavior, open_game
 from .statistics import GameStatistics
 
@@ -55,6 +57,9 @@ class UnityEngine(BlockEngine):
         self._game, self._collector = game, collector
         self._deterministic, self._saves_replay = deterministic, saves_replay
         self._actor: Actor | None = None
+        pool = futures.ThreadPoolExecutor(1)
+        self._compiling = [] if self.host_replay else [pool.submit(self._compile_learning)]
+        pool.shutdown(wait=False)
 
     def act(self, records: Records) -> Tree:
         """The actions for the game."""
@@ -78,6 +83,7 @@ class UnityEngine(BlockEngine):
             tally.add("episode_return", episode.reward)
             tally.add("episode_length", episode.length)
         while collector.waiting >= self.block_steps and not tally.fault:
+            futures.wait(self._compiling)  # an error in it is raised again by the call itself
             begun = min(step + tally.steps - collector.waiting, self.settings.steps)
             self.learn_from(collector.take(self.block_steps), begun, [tally])
             self._actor.use(self.carry.state)
@@ -101,6 +107,13 @@ class UnityEngine(BlockEngine):
             return
         finally:
             game.should_stop = bool
+
+    def _compile_learning(self) -> None:
+        """Fill JAX's cache while the weights are drawn and the first block is collected."""
+        place: Any = self.placement.create(lambda x: x, CARRY)
+        carry = place.eval_shape(self.shapes)
+        block = block_shapes(self.agent, self.shapes.state, self.block_steps)
+        self._learn.lower(carry, self._member, block, np.uint32(0), np.float32(0)).compile()
 
     def figures(self) -> dict[str, float]:
         return self.labels | self.statistics.drain()
