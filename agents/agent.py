@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from ..networks.actor_critic import SIDES, ActorCritic, Side
+from ..networks.actor_critic import SIDES, ActorCritic, Side, next_memory
 from ..networks.distributions import draw_noise
 from ..utils.actions import Action
 from ..utils.axes import Axis, device_count, total
@@ -114,7 +114,7 @@ class Agent(AgentSettings):
         model = state.model
         features = model.features(observation, memory, sides=SIDES if self.memory else ("actor",))
         action = model.distribution(features[0], mask).sample(noise)
-        return action, None, jnp.concatenate([side.memory for side in features], axis=-1)
+        return action, None, next_memory(features)
 
     def learn(
         self, state: State, block: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
@@ -122,7 +122,8 @@ class Agent(AgentSettings):
         """Learn from one block, and report scalars.
 
         `progress` runs from 0 to 1 over the run. Under `shard_map`, `axis` names the devices:
-        each has its own lanes of the block, and all have the same `key`.
+        each has its own lanes of the block, and all have the same `key`. The scalars are logged
+        with the weight of the steps that `state.updates` gained, which `descend` counts.
         """
         raise NotImplementedError(f"{type(self).__name__} must define learn().")
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..networks.distributions import Hybrid, draw_noise
 from ..utils.errors import MatineeError
-from ..utils.specs import MASK, Tree, leaves
+from ..utils.specs import MASK, Tree, join, leaves, stored_dtype
+from ..utils.trees import is_key
 from ..utils.values import conform, conform_mask, in_declared_types, pick_lane
 from .model import Model
 
@@ -25,6 +26,11 @@ class Policy:
         self.memory_size = model.network.memory_size
         self._visible, self._mask_size = self.spec.visible, self.spec.mask_size
         self._branch_starts = np.cumsum((0, *self.layout.branches))[:-1]
+        self._float_leaves = {
+            index: join("observation", path)
+            for index, (path, leaf) in enumerate(leaves(self._visible).items())
+            if stored_dtype(leaf).kind == "f"
+        }
 
     def distribution(
         self, observation: Tree, mask: jax.Array, memory: jax.Array
@@ -66,15 +72,21 @@ class Policy:
         key: jax.Array | None = None,
     ) -> tuple[Any, Any]:
         """The action and the next memory. Start each episode with `memory=None`."""
-        mask = self._mask(observation, mask) if self.spec.masked else self._no_mask(mask)
-        if self.memory_size:
-            memory = np.zeros(self.memory_size, np.float32) if memory is None else memory
-            if np.shape(memory) != (self.memory_size,):
-                raise MatineeError(f"The memory must be what `step` returned, not {memory!r}.")
+        if self.spec.masked:
+            mask = self._mask(observation, mask)
+        elif mask is not None:
+            raise MatineeError("This policy's environment has no action masks; leave out mask=.")
+        if memory is None:
+            memory = np.zeros(self.memory_size, np.float32) if self.memory_size else None
+        elif getattr(memory, "shape", None) != (self.memory_size,):
+            raise MatineeError(f"The memory must be what `step` returned, not {memory!r}.")
+        if key is not None and not _is_one_key(key):
+            raise MatineeError(f"The key should be like jax.random.key(0), not {key!r}.")
         observation = conform(self._visible, observation)
-        for path, x in leaves(observation).items():
-            if x.dtype.kind == "f" and not math.isfinite(x.sum(dtype=float)):
-                raise MatineeError(f"The observation {path} is not finite.".replace("  ", " "))
+        arrays = jax.tree.leaves(observation)
+        for index, name in self._float_leaves.items():
+            if not math.isfinite(arrays[index].sum(dtype=float)):
+                raise MatineeError(f"The {name} is not finite.")
         action, memory = self._one_step(observation, mask, memory, key)
         return pick_lane(self.spec.action, in_declared_types(self.spec.action, action), 0), memory
 
@@ -91,10 +103,6 @@ class Policy:
             raise MatineeError("The mask forbids every option of a branch, so no action is legal.")
         return mask
 
-    def _no_mask(self, mask: Any) -> None:
-        if mask is not None:
-            raise MatineeError("This policy's environment has no action masks; leave out mask=.")
-
     @functools.cached_property
     def _one_step(self) -> Any:
         def one_step(observation: Tree, mask: Any, memory: Any, key: Any) -> tuple[Tree, Any]:
@@ -102,9 +110,15 @@ class Policy:
             mask = np.zeros(0, bool) if mask is None else mask
             state = memory if self.memory_size else np.zeros(0, np.float32)
             noise = None if key is None else draw_noise(self.layout, key, (1,))
-            action, state = self.act(
-                *jax.tree.map(lambda x: x[None], (observation, mask, state)), noise
-            )
+            observation, mask, state = jax.tree.map(lambda x: x[None], (observation, mask, state))
+            action, state = self.act(observation, mask, state, noise)
             return action, state[0] if self.memory_size else None
 
         return jax.jit(one_step)
+
+
+def _is_one_key(key: Any) -> bool:
+    """From `jax.random.key`, or from the older `jax.random.PRNGKey`."""
+    if not isinstance(key, jax.Array | np.ndarray):
+        return False
+    return key.shape == () if is_key(key) else (key.shape, key.dtype) == ((2,), np.uint32)

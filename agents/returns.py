@@ -24,7 +24,7 @@ def generalized_advantages(
     errors = jnp.where(valid, reward + discount * next_value - value, 0)
     decays = jnp.where(valid & ~cut, gae_lambda * discount, 0)
 
-    def earlier(advantage: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def earlier(advantage: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
         advantage = row[0] + row[1] * advantage
         return advantage, advantage
 

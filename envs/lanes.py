@@ -19,7 +19,7 @@ class Step(NamedTuple):
     mask: Any
     reward: Any  # float32
     discount: Any  # float32; 0 at a real termination, otherwise 1 unless the simulator says less
-    ended: Any  # bool; the episode is over, by termination, a time limit or a fault, or this is filler
+    ended: Any  # bool; the episode is over (terminated, out of time or faulty), or this is filler
     next_observation: Tree  # the true successor, which differs from `observation` where `ended`
     next_mask: Any
     valid: Any  # bool; false for a fault and for the filler step of a next-step autoreset

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 import matinee
 from matinee.agents import Agent, Loss, generalized_advantages, repeat
+from matinee.networks.actor_critic import next_memory
 from matinee.utils.axes import moments, shares
 
 
@@ -23,11 +24,9 @@ class AWR(Agent):
     """Gradient steps on each rollout."""
 
     def learn(self, state, block, key, progress=0.0, axis=None):
-        def value_of(observation):
-            (features,) = state.model.features(observation, block.memory, sides=("critic",))
-            return state.model.value(features)
-
-        value, next_value = value_of(block.observation), value_of(block.next_observation)
+        now = state.model.features(block.observation, block.memory)
+        then = state.model.features(block.next_observation, next_memory(now))
+        value, next_value = state.model.value(now[1]), state.model.value(then[1])
         marks = self.gamma * block.discount, block.cut, block.valid
         advantage = generalized_advantages(block.reward, *marks, value, next_value, 0.95)
         weights = shares(block.valid, axis)
@@ -36,7 +35,8 @@ class AWR(Agent):
         preference = jnp.minimum(jnp.exp(score / self.temperature), 20)
 
         def loss(model):
-            actor, critic = model.features(block.observation, block.memory)
+            load = jnp.roll(block.cut, 1, axis=0)  # with memory, each lane is one sequence
+            actor, critic = model.features(block.observation, block.memory, load)
             log_prob = model.distribution(actor, block.mask).log_prob(block.action).sum(-1)
             value_loss = (model.value(critic) - (value + advantage)) ** 2
             return Loss(value_loss - preference * log_prob, {"value_loss": value_loss})

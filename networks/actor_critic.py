@@ -4,7 +4,7 @@ Each side is an encoder, an optional memory cell, an MLP and a head. Parameter g
 for their side: "actor...", "critic...", or "shared..." for an encoder that serves both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -12,10 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from ..utils.actions import ActionLayout
-from ..utils.specs import EnvSpec, Tree, leaves, without
+from ..utils.specs import Entities, EnvSpec, Image, Tree, find, leaves, without
 from ..utils.trees import merge_axes
+from .catalogue import modules_by_prefix
 from .distributions import Hybrid, spread
+from .entities import EntityEncoder
 from .heads import HybridHead, ValueHead
+from .images import ImageEncoder
 from .memory import Memory
 from .mlp import MLP
 from .observation import ObservationEncoder
@@ -30,6 +33,11 @@ class Features(NamedTuple):
     encoded: jax.Array  # [..., F]
     goal: jax.Array | None  # [..., G], where goals generate the last hidden layer
     memory: jax.Array  # [..., memory_size], after the step
+
+
+def next_memory(features: Sequence[Features]) -> jax.Array:
+    """The sides' memories after the step, joined as `ActorCritic.features` takes them."""
+    return jnp.concatenate([side.memory for side in features], axis=-1)
 
 
 class ActorCritic(nn.Module):
@@ -57,7 +65,7 @@ class ActorCritic(nn.Module):
 
     def setup(self) -> None:
         spec, paths = self.spec, set(leaves(self.spec.observation))
-        for_actor, for_critic = _split_encoder(self.encoder, spec.privileged)
+        for_actor, for_critic = _split_encoder(self.encoder, self.encoder_width, spec)
 
         def encoder(kept: Any, choice: Any = None) -> nn.Module:
             part = without(spec.observation, paths - set(kept))
@@ -89,7 +97,7 @@ class ActorCritic(nn.Module):
         sides: tuple[Side, ...] = SIDES,
         train: bool = False,
     ) -> tuple[Features, ...]:
-        """Encode a batch for each of `sides`. `memory` [..., size] is the actor's, then the critic's.
+        """Encode a batch for each of `sides`. `memory` [..., size] has the actor's first.
 
         With `load` [T, L] the batch is a sequence, and takes its state from `memory` only at the
         first step and where `load` is set. Without, every row is one step from its own `memory`.
@@ -105,7 +113,9 @@ class ActorCritic(nn.Module):
         shared = encode(self.shared_encoder, visible) if self.share_encoder else None
         results = []
         for side in sides:
-            encoded = encode(getattr(self, f"{side}_encoder"), visible) if shared is None else shared
+            encoded = (
+                encode(getattr(self, f"{side}_encoder"), visible) if shared is None else shared
+            )
             if side == "actor" and shared is not None and self.q_critics:
                 # An actor that maximises Q through the encoder would bend it to fool the critics.
                 encoded = jax.lax.stop_gradient(encoded)
@@ -155,13 +165,13 @@ class ActorCritic(nn.Module):
     def _recall(
         self, side: Side, encoded: jax.Array, state: jax.Array, load: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        cell, state = getattr(self, f"{side}_memory"), state.astype(encoded.dtype)
+        cell = getattr(self, f"{side}_memory")
         if load is not None:
             recalled, state = cell(encoded, state, load)
         else:
             results = cell.step(*merge_axes((encoded, state), state.ndim - 1))
             recalled, state = (x.reshape(*encoded.shape[:-1], x.shape[-1]) for x in results)
-        return recalled, state.astype(jnp.float32)
+        return recalled, state
 
 
 def _through(body: nn.Module, inputs: jax.Array, goal: jax.Array | None) -> jax.Array:
@@ -169,9 +179,21 @@ def _through(body: nn.Module, inputs: jax.Array, goal: jax.Array | None) -> jax.
     return outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
 
 
-def _split_encoder(encoder: Any, privileged: tuple[str, ...]) -> tuple[Any, Any]:
-    """The `encoder` setting for the visible leaves, and for the privileged ones."""
-    if not isinstance(encoder, Mapping) or "builtin" in encoder:
-        return encoder, None
-    hidden = {path: choice for path, choice in encoder.items() if path in privileged}
-    return {path: choice for path, choice in encoder.items() if path not in hidden}, hidden
+def _split_encoder(encoder: Any, width: int, spec: EnvSpec) -> tuple[Any, Any]:
+    """The `encoder` setting for the visible leaves, and for the privileged ones.
+
+    An encoder of images or entities serves those wherever they are. Any other module gets the
+    visible leaves under its path, or the privileged ones if there are no others.
+    """
+    specs, visible, hidden = leaves(spec.observation), {}, {}
+    for prefix, module in modules_by_prefix(encoder, width).items():
+        paths = find(spec.observation, [prefix], "observation")
+        if by_kind := isinstance(module, ImageEncoder | EntityEncoder):
+            kind = Image if isinstance(module, ImageEncoder) else Entities
+            paths = tuple(path for path in paths if isinstance(specs[path], kind))
+        is_hidden = [path in spec.privileged for path in paths]
+        if not paths or not all(is_hidden):
+            visible[prefix] = module
+        if any(is_hidden) and (by_kind or all(is_hidden)):
+            hidden[prefix] = module
+    return visible, hidden

@@ -15,7 +15,9 @@ def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = inputs
     rows = x.reshape(-1, x.shape[-1]), g.reshape(-1, g.shape[-1])
-    gradient = jax.lax.platform_dependent(*rows, cpu=_transposed_first, default=lambda x, g: x.T @ g)
+    gradient = jax.lax.platform_dependent(
+        *rows, cpu=_transposed_first, default=lambda x, g: x.T @ g
+    )
     return g @ kernel.T, gradient
 
 

@@ -47,4 +47,6 @@ class ValueHead(nn.Module):
     def __call__(self, features: jax.Array, options: jax.Array | None = None) -> jax.Array:
         width = 1 if options is None else 1 + options.shape[-1]
         terms = dense(width, kernel_init=orthogonal(1.0))(features.astype(jnp.float32))
-        return terms[..., 0] if width == 1 else terms[..., 0] + (options * terms[..., 1:]).sum(-1)
+        if options is None or width == 1:
+            return terms[..., 0]
+        return terms[..., 0] + (options * terms[..., 1:]).sum(-1)

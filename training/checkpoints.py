@@ -19,7 +19,7 @@ import numpy as np
 
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
-from ..utils.trees import named_leaves
+from ..utils.trees import is_key, named_leaves
 from .machines import leads
 
 FORMAT = 1
@@ -133,7 +133,7 @@ def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
         as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
         saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     saved, wanted = {unquote(key): x for key, x in saved.items()}, named_leaves(like)
-    for key in [key for key in saved.keys() & wanted if _is_key(wanted[key])]:
+    for key in [key for key in saved.keys() & wanted if is_key(wanted[key])]:
         saved[key] = jax.random.wrap_key_data(saved[key])
     found = {key: x.shape for key, x in saved.items()}
     needed = {key: x.shape for key, x in wanted.items() if x.size}
@@ -147,7 +147,7 @@ def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
     arrays = saved | empty
     return jax.tree.unflatten(
         jax.tree.structure(like),
-        [arrays[k] if _is_key(x) else np.asarray(arrays[k], x.dtype) for k, x in wanted.items()],
+        [arrays[k] if is_key(x) else np.asarray(arrays[k], x.dtype) for k, x in wanted.items()],
     )
 
 
@@ -162,13 +162,9 @@ def _reading(checkpoint: Path) -> Iterator[None]:
         ) from error
 
 
-def _is_key(x: Any) -> bool:
-    """An optimiser or an agent of the user's may keep a random key in its state."""
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _without_keys(x: Any) -> Any:
-    return jax.random.key_data(x) if _is_key(x) else x
+    """An optimiser or an agent of the user's may keep a random key in its state."""
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 def _reason(error: Exception) -> str:

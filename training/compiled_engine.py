@@ -28,6 +28,11 @@ class Collected(NamedTuple):
     dropped: Any
     fault: Any  # the lane's step at the first fault times the number of kinds, plus the kind
 
+    def then(self, later: "Collected") -> "Collected":
+        episodes = optax.tree.add(self.episodes, later.episodes)
+        fault = jnp.minimum(self.fault, later.fault)
+        return Collected(episodes, self.dropped + later.dropped, fault)
+
 
 class CompiledEngine(Engine):
     def __init__(
@@ -112,19 +117,7 @@ class CompiledEngine(Engine):
 
         def body(index: jax.Array, loop: tuple[Carry, Collected, Learned]) -> tuple:
             carry, collected, learned = iterate(loop[0], index)
-            was_spoiled = loop[2].spoiled.any()
-            return (
-                carry,
-                Collected(
-                    *optax.tree.add(loop[1][:2], collected[:2]),
-                    jnp.minimum(loop[1].fault, collected.fault),
-                ),
-                Learned(
-                    *optax.tree.add(loop[2][:2], learned[:2]),
-                    jnp.where(was_spoiled, loop[2].spoiled, learned.spoiled),
-                    loop[2].sound_phases + learned.sound_phases * ~was_spoiled,
-                ),
-            )
+            return carry, loop[1].then(collected), loop[2].then(learned)
 
         shapes = jax.eval_shape(iterate, carry, jnp.int32(0))[1:]
         collected, learned = jax.tree.map(jnp.zeros_like, shapes)

@@ -28,13 +28,14 @@ _lone_thread: list[Any] = []
 
 def prepare_jax(devices: int | None = None) -> None:
     """Choose what JAX still lets us choose, leaving alone what the user has set."""
-    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+    config = jax.config.values
+    if config["jax_compilation_cache_dir"] is None and config["jax_enable_compilation_cache"]:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("matinee"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         compilation_cache.reset_cache()
     is_set = "--xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if jax.config.jax_num_cpu_devices < 0 and not is_set:
+    if config["jax_num_cpu_devices"] < 0 and not is_set:
         try:
             jax.config.update("jax_num_cpu_devices", 1)
         except RuntimeError:  # too late: JAX has started
@@ -53,7 +54,7 @@ def _device_with_one_thread() -> Any:
     XLA hands parts of even a tiny update to other threads, which costs more than it saves, and
     the size of a backend's thread pool is the only way to stop it.
     """
-    platforms = jax.config.jax_platforms
+    platforms = jax.config.values["jax_platforms"]
     jax.config.update("jax_platforms", "cpu")
     with mock.patch.dict(os.environ, PJRT_NPROC="1"):
         (device,) = jax.devices()

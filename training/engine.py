@@ -12,6 +12,7 @@ from jax.custom_batching import sequential_vmap
 from ..agents.agent import Agent
 from ..agents.model import Model
 from ..utils.block import Block
+from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, Tree
 from .host_replay import HostReplay
 from .keys import INIT, LEARN, key_for
@@ -45,6 +46,15 @@ class Learned(NamedTuple):
     updates: Any
     spoiled: Any  # bool: not finite in the first phase where any was not
     sound_phases: Any  # how many came before that one
+
+    def then(self, later: "Learned") -> "Learned":
+        was_spoiled = self.spoiled.any()
+        return Learned(
+            self.sums + later.sums,
+            self.updates + later.updates,
+            jnp.where(was_spoiled, self.spoiled, later.spoiled),
+            self.sound_phases + later.sound_phases * ~was_spoiled,
+        )
 
 
 class Engine(ABC):
@@ -119,6 +129,7 @@ class Engine(ABC):
         """Make up to `count` iterations from environment step `step`.
 
         Each seed's empty tally is filled on the way, so it is right even if an environment raises.
+        A `count` of 0 only compiles.
         """
 
     def learn(
@@ -141,6 +152,9 @@ class Engine(ABC):
         return sequential_vmap(self.learn) if in_turn else self.learn
 
     def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:
+        for name, value in metrics.items():
+            if shape := jnp.shape(value):
+                raise MatineeError(f"The metric {name} has the shape {shape}. Report one number.")
         self.metric_names = sorted(metrics)
         values = jnp.array([metrics[name] for name in self.metric_names], jnp.float32)
         values = jnp.where(updates > 0, values, 0)

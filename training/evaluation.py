@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from annotated_types import Interval
 
 from ..agents.model import Model
 from ..agents.policy import Policy
@@ -17,7 +18,7 @@ from ..envs.lanes import EMPTY_MASK, CompiledLanes, Step, faults
 from ..envs.make import is_unity, lanes_of, make_env, video_args
 from ..networks.distributions import draw_noise
 from ..utils.errors import MatineeError
-from ..utils.settings import Count, Whole, check
+from ..utils.settings import Count, check
 from ..utils.specs import EnvSpec, Tree, branch_sizes, leaves, map_leaves, stored_dtype
 from .keys import EVALUATE, key_for, lane_keys
 from .video import recording
@@ -25,6 +26,7 @@ from .video import recording
 # An episode that nothing else ends is cut here.
 LONGEST_EPISODE = 30_000
 _MOST_HOST_LANES = 10
+_Seed = Annotated[int, Interval(ge=0, lt=2**32)]
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def evaluate(
     """
     if not isinstance(policy, Policy):
         raise MatineeError(f"evaluate needs a policy, such as matinee.load(DIR), not {policy!r}.")
-    episodes, seed = check("episodes", episodes, Count), check("seed", seed, Whole)
+    episodes, seed = check("episodes", episodes, Count), check("seed", seed, _Seed)
     with contextlib.ExitStack() as stack:
         show = None
         if video is not None:
@@ -176,10 +178,10 @@ class Evaluator:
         )[-1]
 
     def _film_compiled(self, model: Model, seed: int, show: Callable, length: int) -> None:
-        loop, step = jax.jit(self._begin)(model, seed), jax.jit(self._step)
+        loop, step = jax.jit(self._begin)(model, np.uint32(seed)), jax.jit(self._step)
         for _ in range(length):
             show(self._env.render(loop[1][0]))
-            loop = step(model, seed, loop)
+            loop = step(model, np.uint32(seed), loop)
 
     def _play_host(self, model: Model, seed: int, round_: int, show: Callable | None) -> Score:
         lanes = self._env.num_envs
@@ -191,7 +193,7 @@ class Evaluator:
             if show and score.playing[0]:
                 show(self._env.render())
             clock += 1
-            action, memory = self._act(model, observation, mask, memory, seed, clock)
+            action, memory = self._act(model, observation, mask, memory, np.uint32(seed), clock)
             step = self._env.step(jax.tree.map(np.asarray, action))
             observation, mask, score = step.observation, step.mask, score.after(step, np)
         return score

@@ -22,9 +22,9 @@ class Inputs(NamedTuple):
     """Writable views [rows, lanes, ...] of what `act` reads."""
 
     observation: Tree
-    mask: np.ndarray
-    memory: np.ndarray
-    noise: np.ndarray
+    mask: Any
+    memory: Any
+    noise: Any
 
 
 class Outputs(NamedTuple):
@@ -33,7 +33,7 @@ class Outputs(NamedTuple):
     for_environment: Tree
     action: Action
     extras: Tree
-    memory: np.ndarray
+    memory: Any
 
 
 class HostActor:
@@ -42,7 +42,7 @@ class HostActor:
     def __init__(self, agent: Agent, state: State, lanes: int, seeds: int | None = None) -> None:
         self._agent, self._lanes, self._seeds = agent, lanes, seeds
         spec, network = state.model.spec, state.model.network
-        weights = (_for_acting(state), {})
+        weights: tuple[State, dict] = _for_acting(state), {}
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[bool(seeds) :], x.dtype), weights)
         noise = jax.eval_shape(lambda s: agent.noise(s, jax.random.key(0), lanes), one[0])
         memory = np.zeros((lanes, 2 * network.memory_size), np.float32)
@@ -92,7 +92,7 @@ class HostActor:
         leaves = list(packed)
         for index, image in zip(self._loose, images, strict=True):
             leaves.insert(index, image)
-        return self._inputs.unflatten(leaves)
+        return jax.tree.unflatten(self._inputs, leaves)
 
     def _act_one(self, weights: tuple[State, dict], inputs: Inputs) -> Outputs:
         state, settings = weights
@@ -102,12 +102,13 @@ class HostActor:
         return Outputs(state.model.layout.to_environment(sent), action, extras, memory)
 
     def _act_packed(self, weights: list, row: jax.Array, images: list) -> jax.Array:
-        arguments = self._structure.unflatten(weights), self._assemble(self._in.unpack(row), images)
+        states = jax.tree.unflatten(self._structure, weights)
+        inputs = self._assemble(self._in.unpack(row), images)
         if not (seeds := self._seeds):
-            return self._out.pack(self._act_one(*arguments))
+            return self._out.pack(self._act_one(states, inputs))
         shape = seeds, self._lanes // seeds
-        inputs = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), arguments[1])
-        return self._out.pack(merge_axes(jax.vmap(self._act_one)(arguments[0], inputs)))
+        inputs = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), inputs)
+        return self._out.pack(merge_axes(jax.vmap(self._act_one)(states, inputs)))
 
     def _noise(self, weights: list, seed: Any, iteration: Any, steps: int, first: int) -> Any:
         def for_seed(weights: tuple[State, dict], seed: jax.Array) -> jax.Array:
@@ -115,7 +116,7 @@ class HostActor:
             keys = lane_keys(key, self._lanes // (self._seeds or 1), start=first)
             return jax.vmap(lambda key: agent.noise(weights[0], key, steps))(keys)
 
-        arguments = self._structure.unflatten(weights), seed
+        arguments = jax.tree.unflatten(self._structure, weights), seed
         noise = merge_axes(jax.vmap(for_seed)(*arguments)) if self._seeds else for_seed(*arguments)
         return jnp.swapaxes(noise, 0, 1)
 

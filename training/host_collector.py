@@ -10,7 +10,7 @@ import numpy as np
 from ..agents.agent import Agent, State
 from ..envs.lanes import EMPTY_MASK, HostLanes, Step, faults
 from ..utils.block import Block
-from .host_actor import HostActor
+from .host_actor import HostActor, Inputs, Outputs
 from .tally import Fault, Tally
 
 # Noise is drawn for this many steps at once, since short rollouts would pay for every call.
@@ -58,8 +58,7 @@ class HostCollector:
         if self._now is None:
             self._now = (*env.reset(self._env_seeds(iteration)), 0)
         if len(self._noise) < steps:
-            count = steps * math.ceil(_NOISE_STEPS / steps)
-            self._noise = actor.noise(self._seed, iteration, count, self._first_lane)
+            self._noise = self._draw_noise(iteration)
         inputs.noise[:steps], self._noise = self._noise[:steps], self._noise[steps:]
         for rows, value in zip(
             jax.tree.leaves(inputs[:3]), jax.tree.leaves(self._now), strict=True
@@ -77,7 +76,7 @@ class HostCollector:
             if should_stop():
                 return None
             actor.act(t)
-            step = env.step(action_tree.unflatten([rows[t] for rows in action_rows]))
+            step = env.step(jax.tree.unflatten(action_tree, [rows[t] for rows in action_rows]))
             for rows, value in zip(seen, jax.tree.leaves(step.observation), strict=True):
                 rows[t + 1] = value
             if masked:
@@ -98,28 +97,28 @@ class HostCollector:
                     break
 
         self._now = jax.tree.map(lambda x: x[steps], inputs[:3])
-        frames = inputs.observation, inputs.mask.astype(bool)
-        now = jax.tree.map(lambda x: x[:-1], frames)
-        following = jax.tree.map(lambda x: x[1:].copy(), frames)
+        block = _as_block(inputs, outputs, reward, discount, first, ended, invalid)
+        following = jax.tree.leaves((block.next_observation, block.next_mask))
         for t, successors in finals:
-            for rows, value in zip(jax.tree.leaves(following), successors, strict=True):
+            for rows, value in zip(following, successors, strict=True):
                 rows[t, ended[t]] = value
         for tally, part in zip(tallies, np.split(invalid, len(tallies), axis=1), strict=True):
             tally.steps = part.size - int(part.sum()) + tally.dropped
-        action, extras = jax.tree.map(lambda x: x[:-1], (outputs.action, outputs.extras))
-        block = Block(
-            *now,
-            inputs.memory[:-1],
-            action,
-            extras,
-            reward,
-            *following,
-            discount,
-            cut=ended,
-            first=np.concatenate([first[None], ended[:-1]]),
-            valid=~invalid,
-        )
         return block, tallies
+
+    def rehearse(self, state: State, settings: Mapping[str, Any]) -> Block:
+        """Compile what `collect` calls, without taking a step, and give a block of padding."""
+        self._actor.use(state, settings)
+        inputs, outputs = self._actor.buffers(self._steps + 1)
+        self._draw_noise(0)
+        self._actor.act(0)
+        zero = np.zeros((self._steps, self._env.num_envs), np.float32)
+        every = zero == 0
+        return _as_block(inputs, outputs, zero, zero, every[0], every, every)
+
+    def _draw_noise(self, iteration: int) -> np.ndarray:
+        count = self._steps * math.ceil(_NOISE_STEPS / self._steps)
+        return self._actor.noise(self._seed, iteration, count, self._first_lane)
 
     def _env_seeds(self, iteration: int) -> list[int]:
         lanes = range(self._first_lane, self._first_lane + self._lanes)
@@ -145,3 +144,34 @@ class HostCollector:
                         tally.add(f"episode/{name}", values[lane])
             if step.ended[lane] or not step.valid[lane]:
                 self._returns[lane], self._began[lane] = 0, self._clock
+
+
+def _as_block(
+    inputs: Inputs,
+    outputs: Outputs,
+    reward: np.ndarray,
+    discount: np.ndarray,
+    first: np.ndarray,
+    ended: np.ndarray,
+    invalid: np.ndarray,
+) -> Block:
+    """From the actor's T + 1 rows. Each successor is a copy of the next row, ending or not."""
+    frames = inputs.observation, inputs.mask.astype(bool)
+    (observation, mask), memory, action, extras = jax.tree.map(
+        lambda x: x[:-1], (frames, inputs.memory, outputs.action, outputs.extras)
+    )
+    next_observation, next_mask = jax.tree.map(lambda x: x[1:].copy(), frames)
+    return Block(
+        observation=observation,
+        mask=mask,
+        memory=memory,
+        action=action,
+        extras=extras,
+        reward=reward,
+        next_observation=next_observation,
+        next_mask=next_mask,
+        discount=discount,
+        cut=ended,
+        first=np.concatenate([first[None], ended[:-1]]),
+        valid=~invalid,
+    )

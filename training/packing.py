@@ -27,17 +27,18 @@ class Packing:
             buffer[:, place].view(kind).reshape(count, *leaf.shape)
             for leaf, place, kind in zip(self._leaves, self._slices, self._types, strict=True)
         )
-        return buffer, self._structure.unflatten(views)
+        return buffer, jax.tree.unflatten(self._structure, views)
 
     def pack(self, values: Tree) -> jax.Array:
         leaves = zip(jax.tree.leaves(values), self._types, strict=True)
         return jnp.concatenate([x.astype(kind).view(jnp.int32).ravel() for x, kind in leaves])
 
     def unpack(self, row: jax.Array) -> Tree:
-        return self._structure.unflatten(
+        leaves = (
             row[place].view(kind).reshape(leaf.shape).astype(leaf.dtype)
             for leaf, place, kind in zip(self._leaves, self._slices, self._types, strict=True)
         )
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 def _is_float(leaf: jax.ShapeDtypeStruct) -> bool:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..utils.specs import Tree
+from ..utils.trees import is_key
 
 # How an argument or result of one seed's function is shared between that seed's devices.
 WHOLE, LANES, BLOCK = P(), P("devices"), P(None, "devices")
@@ -29,7 +30,7 @@ class Placement:
         self.batch_axis = "seeds" if seeds else None
         self._mesh = Mesh(np.array(self.devices), "devices")
 
-    def run(self, function: Callable, inputs: tuple, outputs: Any, **options: Any) -> Callable:
+    def run(self, function: Callable, inputs: tuple, outputs: Any, **options: Any) -> Any:
         """`function` compiled, with each device working on its own lanes or seeds."""
         if self.seeds:
             axes = tuple(None if part is COMMON else 0 for part in inputs)
@@ -37,6 +38,8 @@ class Placement:
         if len(self.devices) > 1:
             specs = {"in_specs": self._specs(inputs), "out_specs": self._specs(outputs)}
             function = jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs)
+            # Otherwise arrays of width 0 come back replicated, and the next call compiles again.
+            options["out_shardings"] = self._shardings(outputs)
         return jax.jit(function, **options)
 
     def create(self, function: Callable, outputs: Any) -> Callable:
@@ -46,33 +49,34 @@ class Placement:
             return jax.lax.map(lambda own: function(*own), arguments)
 
         if self.seeds:
-            specs = {"in_specs": LANES, "out_specs": LANES}
-            whole = jax.shard_map(each, mesh=self._mesh, check_vma=False, **specs)
+            whole = jax.shard_map(
+                each, mesh=self._mesh, in_specs=LANES, out_specs=LANES, check_vma=False
+            )
         return jax.jit(whole if self.seeds else function, out_shardings=self._shardings(outputs))
 
     def put(self, values: Tree, parts: Any, local: bool = False) -> Tree:
-        """Host arrays onto the devices. They are whole, or with `local` this machine's lanes."""
+        """Host arrays onto the devices. They are whole, or with `local` this machine's lanes.
+
+        A CPU may use their memory until the result is donated, so leave them unchanged.
+        """
 
         def put_one(sharding: NamedSharding, x: Any) -> jax.Array:
             if local:
                 return jax.make_array_from_process_local_data(sharding, x)
-            if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):  # NumPy cannot hold one
-                return jax.random.wrap_key_data(put_one(sharding, jax.random.key_data(x)))
-            # A copy, because a CPU array may share the host's memory and is later written in place.
-            return jax.make_array_from_callback(x.shape, sharding, lambda i: np.array(x[i])).copy()
+            return jax.make_array_from_callback(x.shape, sharding, lambda i: np.asarray(x)[i])
 
         def put_part(sharding: NamedSharding, part: Tree) -> Tree:
-            return jax.tree.map(functools.partial(put_one, sharding), part)
+            return _map_numbers(functools.partial(put_one, sharding), part)
 
         return jax.tree.map(put_part, self._shardings(parts), values)
 
     def stack(self, members: Sequence[Tree]) -> Tree:
         """Each seed's host arrays, as one tree."""
-        return jax.tree.map(lambda *xs: np.stack(xs), *members) if self.seeds else members[0]
+        return _map_numbers(lambda *xs: np.stack(xs), *members) if self.seeds else members[0]
 
     def member(self, values: Tree, index: int) -> Tree:
         """One seed's part."""
-        return jax.tree.map(lambda x: _row(x, index), values) if self.seeds else values
+        return _map_numbers(lambda x: _row(x, index), values) if self.seeds else values
 
     def _specs(self, parts: Any) -> Any:
         def spec(part: P | None) -> P:
@@ -82,6 +86,17 @@ class Placement:
 
     def _shardings(self, parts: Any) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), self._specs(parts))
+
+
+def _map_numbers(function: Callable, *trees: Tree) -> Tree:
+    """`jax.tree.map` for a function that needs plain numbers, though a state may hold keys."""
+
+    def apply(*arrays: Any) -> Any:
+        if is_key(arrays[0]):
+            return jax.random.wrap_key_data(function(*map(jax.random.key_data, arrays)))
+        return function(*arrays)
+
+    return jax.tree.map(apply, *trees)
 
 
 def _row(x: Any, index: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def recording(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     suffix = path.suffix.lower()
     if suffix not in (".gif", ".mp4"):
         raise MatineeError(f"A video is a .gif or an .mp4 file, not {path.name!r}.")
-    options = {"duration": 1000 / _FRAMES_PER_SECOND, "loop": 0}
+    options: dict[str, Any] = {"duration": 1000 / _FRAMES_PER_SECOND, "loop": 0}
     if suffix == ".mp4":
         require("imageio_ffmpeg", "video")
         options = {"fps": _FRAMES_PER_SECOND, "macro_block_size": 2}
@@ -28,7 +29,7 @@ def recording(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with imageio.get_writer(draft, **options) as writer:  # type: ignore[call-overload]
+        with imageio.get_writer(draft, **options) as writer:
             yield writer.append_data
         with writing(path):
             draft.replace(path)

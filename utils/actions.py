@@ -113,7 +113,7 @@ def _rescale(value: jax.Array, leaf: Real) -> jax.Array:
     is_whole = np.dtype(leaf.dtype).kind != "f"
     # The extra half gives the two outermost whole numbers as much room as the others.
     radius = ceiling / 2 - floor / 2 + 0.5 * is_whole
-    result = floor / 2 + ceiling / 2 + radius * value
+    result: Any = floor / 2 + ceiling / 2 + radius * value
     if not (both := has_low & has_high).all():
         one_sided = jnp.where(
             has_low, floor + jax.nn.softplus(value), ceiling - jax.nn.softplus(-value)

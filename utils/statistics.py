@@ -1,6 +1,6 @@
 """Running statistics of a tree, and the observation metrics that both agents log."""
 
-from typing import Self
+from typing import Any, Self
 
 import chex
 import jax
@@ -45,7 +45,8 @@ class RunningStatistics:
 
     def update(self, batch: Tree, weights: jax.Array | None = None, axis: Axis = None) -> Self:
         """Take in a batch with any number of leading axes. `weights` act as repeat counts."""
-        means, structure = jax.tree.flatten(self.mean)
+        means: list[jax.Array] = jax.tree.leaves(self.mean)
+        structure: Any = jax.tree.structure(self.mean)
         if not means:
             return self
         arrays = structure.flatten_up_to(batch)

@@ -72,6 +72,11 @@ def count_bytes(values: Tree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(values))
 
 
+def is_key(x: Any) -> bool:
+    """Whether an array holds typed random keys, which NumPy cannot."""
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def named_leaves(values: Tree) -> dict[str, Any]:
     """The arrays of any JAX tree by path, such as "model/params/actor_head/mean/bias"."""
     return {

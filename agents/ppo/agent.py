@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from ...networks.actor_critic import SIDES, ActorCritic
+from ...networks.actor_critic import SIDES, ActorCritic, next_memory
 from ...utils.actions import Action
 from ...utils.axes import Axis, moments, shares, total
 from ...utils.block import Block
@@ -97,7 +97,7 @@ class PPO(PPOSettings, Agent):
         extras = {"log_prob": self._ratio_terms(distribution.log_prob(action))}
         if with_critic:
             extras["value"] = model.value(features[1])
-        return action, extras, jnp.concatenate([side.memory for side in features], axis=-1)
+        return action, extras, next_memory(features)
 
     def learn(
         self, state: State, block: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
@@ -228,7 +228,7 @@ def _values(model: Model, block: Block) -> tuple[jax.Array, jax.Array]:
         chosen = jax.lax.dynamic_slice_in_dim(places, index * handful, handful)
         observation, memory, successor = take(rows, chosen)
         if memory.size:
-            memory = jnp.concatenate([f.memory for f in model.features(observation, memory)], -1)
+            memory = next_memory(model.features(observation, memory))
         return next_value.at[chosen].set(critic(successor, memory), mode="drop")
 
     following = jnp.roll(value, -1, axis=0).ravel()

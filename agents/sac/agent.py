@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from ...networks.actor_critic import SIDES, ActorCritic, Features
+from ...networks.actor_critic import SIDES, ActorCritic, Features, next_memory
 from ...networks.distributions import Hybrid, branch_sums, draw_noise, one_hot
 from ...utils.actions import Action
 from ...utils.axes import Axis, device_count, own_part, shares, total
@@ -179,12 +179,10 @@ class SAC(SACSettings, Agent):
         """One gradient step for critics, actor and temperatures together, then for the targets."""
         before = self.burn_in if self.memory else 0
         learned = slice(before, len(windows.reward) - self.n_step + 1)
-        rewards, factor, last = n_step_rewards(
-            *take(
-                (windows.reward, self.gamma * windows.discount, windows.cut), slice(before, None)
-            ),
-            self.n_step,
+        reward, discount, cut = take(
+            (windows.reward, self.gamma * windows.discount, windows.cut), slice(before, None)
         )
+        rewards, factor, last = n_step_rewards(reward, discount, cut, self.n_step)
         # Without memory, only the rows that are learned or bootstrapped from need encoding.
         at_last = before + last, jnp.arange(last.shape[1])
         seen = windows if self.memory else take(windows, learned)
@@ -206,7 +204,7 @@ class SAC(SACSettings, Agent):
             temperature = jnp.exp(frozen.params["log_temperature"])
 
             slow = frozen.with_params(state.extra.target)
-            after = stop_gradient(jnp.concatenate([side.memory for side in features], axis=-1))
+            after = stop_gradient(next_memory(features))
             # With a shared encoder, one pass through its slow copy serves both sides.
             next_features = slow.features(successors, after, load, SIDES)
             if self.memory:

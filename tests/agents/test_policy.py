@@ -33,6 +33,10 @@ def test_it_is_deterministic_unless_given_a_key(policy):
         return tuple(policy(OBSERVATION, [1, 1, 1], key)[1])
 
     assert len({push(None), push(None), push(jax.random.key(0)), push(jax.random.key(1))}) == 3
+    assert push(jax.random.PRNGKey(1)) == push(jax.random.key(1))
+    for key in (0, np.random.default_rng(0), jax.random.split(jax.random.key(0))):
+        with pytest.raises(MatineeError, match=r"like jax\.random\.key"):
+            push(key)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def test_it_is_deterministic_unless_given_a_key(policy):
         (OBSERVATION, None, "trained with action masks"),
         (OBSERVATION, [1, 1], "2 entries"),
         ({"x": [[0.5, 1]]}, [1, 1, 1], "observation/x has the shape"),
-        ({"x": [np.nan, 1]}, [1, 1, 1], "x is not finite"),
+        ({"x": [np.nan, 1]}, [1, 1, 1], "The observation/x is not finite"),
         ({"y": 1}, [1, 1, 1], "lacks the keys"),
     ],
 )

@@ -14,8 +14,10 @@ from loops import Loop
 from matinee.agents import PPO, SAC
 from matinee.agents.ppo.agent import _values
 from matinee.agents.sac.expectation import expected_q
+from matinee.networks import MLP
 from matinee.networks.distributions import draw_noise, one_hot
 from matinee.utils import Argument, Category, EnvSpec, Image, Real
+from matinee.utils.specs import without, zeros
 from matinee.utils.trees import take
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -25,9 +27,7 @@ KEY = jax.random.key(0)
 class Plain(Everything):
     """Without the image and the entities, which only cost compilation here."""
 
-    observation_spec = {
-        k: v for k, v in Everything.observation_spec.items() if k not in ("image", "others")
-    }  # noqa: RUF012
+    observation_spec = without(Everything.observation_spec, ("image", "others"))
 
 
 @pytest.fixture(autouse=True)
@@ -143,6 +143,38 @@ def test_p19_four_forms_of_one_picture_are_encoded_alike():
 
         encoded.append(encode(picture))
     np.testing.assert_allclose(encoded, [encoded[0]] * 4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "widths"),
+    [
+        ("fully_connected", (2 + 5, 2 + 5 + 5 + 3)),
+        ({"1": "fully_connected"}, (2 + 128, 2 + 128 + 5 + 3)),
+        ({"1/state": MLP((7,))}, (2 + 128, 2 + 128 + 128 + 7)),
+    ],
+)
+def test_an_encoder_serves_the_privileged_leaves_under_its_path(encoder, widths):
+    picture = Image((4, 4, 1))
+    observation = (Real(2), picture), {"map": picture, "state": Real(3)}
+    spec = EnvSpec(observation, Category(2), privileged=("1",))
+
+    def encode():
+        model = PPO(encoder=encoder, encoder_width=5).init_model(spec, KEY)
+        return model.features(zeros(spec.observation, 1), jnp.zeros((1, 0)))
+
+    assert tuple(side.encoded.shape[1] for side in jax.eval_shape(encode)) == widths
+
+
+def test_bfloat16_does_not_round_the_memory():
+    @jax.jit
+    def step():
+        agent = PPO(hidden=(), memory="gru", memory_size=4, precision="bfloat16")
+        model = agent.init_model(EnvSpec(Real(1), Category(2)), KEY)
+        # Both memories are 1 in bfloat16.
+        return model.features(jnp.zeros((2, 1)), jnp.ones((2, 8)).at[1].add(2**-10))[0].memory
+
+    first, second = np.asarray(step())
+    assert (second > first).all()
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])

@@ -1,18 +1,24 @@
 """The compiled loop on its devices, and the host collector's blocks."""
 
+import dataclasses
+
 import gym_toys
 import gymnasium
 import jax
 import numpy as np
+import optax
 import pytest
 from gymnasium.vector import AutoresetMode
 from jax_toys import Counter
 
 import matinee
-from matinee.agents import PPO, SAC
+from matinee.agents import PPO, SAC, Agent
+from matinee.envs.lanes import CompiledLanes
 from matinee.training import HostCollector, RunSettings
 from matinee.training.compiled_engine import CompiledEngine
 from matinee.training.devices import resolve
+from matinee.training.host_engine import HostEngine
+from matinee.training.tally import Tally
 from matinee.utils import Real
 from matinee.utils.trees import count_bytes
 
@@ -22,9 +28,9 @@ PUSH = Counter(action_spec=Real((), -1, 1))
 
 
 def engine_for(agent, env, **settings):
-    lanes = matinee.make_env(env)
+    lanes = matinee.make_env(env, 4 * settings.get("seeds", 1))
     agent, *rest = resolve(agent, lanes.spec, RunSettings(**settings), 4)
-    return CompiledEngine(agent, lanes, *rest)
+    return (CompiledEngine if isinstance(lanes, CompiledLanes) else HostEngine)(agent, lanes, *rest)
 
 
 def weights(run):
@@ -48,6 +54,56 @@ def test_the_loop_stays_on_its_devices_with_replay_sharded_and_written_in_place(
     assert carry.state.updates == 9
     for x in jax.tree.leaves(carry.state):
         assert all(np.array_equal(shard.data, x) for shard in x.addressable_shards)
+
+
+@pytest.fixture
+def compiled():
+    """The names of the functions that are compiled during a test."""
+    names = []
+
+    def listen(event, *_, fun_name=None, **__):
+        if event.endswith("/backend_compile_duration"):  # even if the disk's cache has it
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [{}, {"seeds": 2}], ids=["lanes", "seeds"])
+@pytest.mark.parametrize("env", [PUSH, gym_toys.Counter], ids=["compiled", "host"])
+def test_p26_two_devices_compile_before_the_first_step_and_never_again(env, seeds, compiled):
+    # This optimiser keeps a random key in the state.
+    agent = PPO(
+        hidden=(), rollout=2, epochs=1, minibatches=1, optimizer=optax.noisy_sgd(0.1, key=0)
+    )
+    engine = engine_for(agent, env, devices=min(jax.device_count(), 2), **seeds)
+    members = range(len(engine.members))
+
+    def advance(count):
+        compiled.clear()
+        tallies = [Tally() for _ in members]
+        engine.advance(count, 0, tallies, bool)
+        return tallies[-1].updates, bool(compiled)
+
+    engine.start()
+    assert [advance(0), advance(1), advance(2)] == [(0, True), (1, False), (2, False)]
+    saved = [jax.device_get(engine.snapshot(index)) for index in members]
+    engine.restore(saved, engine.iteration)
+    assert [advance(1), advance(1)] == [(1, False)] * 2
+    assert (saved[-1].state.updates, engine.snapshot(members[-1]).state.updates) == (3, 5)
+
+
+def test_a_metric_that_is_not_one_number_is_named():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Wordy(Agent):
+        def learn(self, state, block, *_):
+            return state, {"reward": block.reward}
+
+    engine = engine_for(Wordy(hidden=(), rollout=2), PUSH, devices=1)
+    with pytest.raises(matinee.MatineeError, match=r"metric reward has the shape \(2, 4\)"):
+        engine.loop.trace(engine.shapes, *engine.arguments(1, 0))
 
 
 @pytest.mark.slow
