@@ -42,7 +42,9 @@ def seed_folder(folder: Path, seed: int) -> Path:
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         problem = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
-        raise MatineeError(f"There is no run at {folder}: it {problem}.")
+        inside = [str(path.parent) for path in sorted(folder.glob(f"*/{CONFIG}"))[:3]]
+        hint = f" Did you mean {' or '.join(inside)}?" if inside else ""
+        raise MatineeError(f"There is no run at {folder}: it {problem}.{hint}")
     if not {"agent", "env"} <= (config := read_yaml(folder / CONFIG)).keys():
         raise MatineeError(f"The run at {folder} is damaged: its {CONFIG} lacks agent or env.")
     return config
