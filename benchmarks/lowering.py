@@ -22,7 +22,7 @@ if __name__ == "__main__":
         for devices in (1, 8):
             chosen = resolve(unresolved, env.spec, RunSettings(devices=devices), ENVIRONMENTS)
             engine = CompiledEngine(chosen[0], env, *chosen[1:])
-            arguments = engine.shapes, *engine.arguments(1, 0)
+            arguments = engine.placed_shapes(), *engine.arguments(1, 0)
             platforms = [
                 jax.export.export(engine.loop, platforms=[name])(*arguments).platforms[0]
                 for name in ("cuda", "tpu")

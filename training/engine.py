@@ -111,6 +111,11 @@ class Engine(ABC):
         self.carry = carry if self.host_replay else self.placement.put(carry, CARRY)
         self.iteration = iteration
 
+    def placed_shapes(self) -> Carry:
+        """One seed's `shapes` with their places on the devices, to compile without any array."""
+        place: Any = self.placement.create(lambda x: x, CARRY)
+        return place.eval_shape(self.shapes)
+
     def snapshot(self, index: int) -> Carry:
         return self.placement.member(self.carry, index)
 

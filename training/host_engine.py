@@ -36,16 +36,16 @@ class BlockEngine(Engine):
     def learn_from(self, block: Block, step: int, tallies: list[Tally]) -> None:
         """One learning phase on this machine's block [T, all seeds' lanes], begun at `step`."""
         learn = self.host_replay.learn if self.host_replay else self._learn
-        self.carry, learned = learn(*self._arguments(block, step))
+        self.carry, learned = learn(self.carry, *self._arguments(block, step))
         self.iteration += 1
         learned = Learned(*map(np.asarray, learned))
         for index, tally in enumerate(tallies):
             self.note(self.placement.member(learned, index), tally)
 
-    def compile_for(self, block: Block) -> None:
+    def compile_for(self, carry: Carry, block: Block) -> None:
         """Compile the learning phase for blocks like this one, and learn nothing."""
         if not self.host_replay:
-            self._learn.lower(*self._arguments(block, 0)).compile()
+            self._learn.lower(carry, *self._arguments(block, 0)).compile()
 
     def _arguments(self, block: Block, step: int) -> tuple:
         if seeds := self.placement.seeds:
@@ -53,7 +53,7 @@ class BlockEngine(Engine):
         if jax.process_count() > 1:
             block = self.placement.put(block, BLOCK, local=True)
         clock = np.uint32(self.iteration), np.float32(step / self.settings.steps)
-        return self.carry, self._member, block, *clock
+        return self._member, block, *clock
 
 
 class HostEngine(BlockEngine):
@@ -73,7 +73,9 @@ class HostEngine(BlockEngine):
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
     ) -> None:
         if not count:
-            self.compile_for(self._collector.rehearse(self.carry.state, self._member.settings))
+            self.compile_for(
+                self.carry, self._collector.rehearse(self.carry.state, self._member.settings)
+            )
         if jax.process_count() > 1:  # one machine must not leave the others waiting
             should_stop = bool
         for _ in range(count):

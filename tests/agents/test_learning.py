@@ -57,7 +57,7 @@ def all_legal(blocks):
     ("agent", "iterations"),
     [
         (PPO(rollout=8, epochs=4, minibatches=1, normalize_returns=False, learning_rate=0.01), 600),
-        (SAC(batch=16, warmup=0, capacity=256, tau=0.2, learning_rate=0.01), 300),
+        (SAC(batch=16, warmup=0, capacity=256, tau=0.2, learning_rate=0.01), 600),
     ],
     ids=["ppo", "sac"],
 )

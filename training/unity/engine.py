@@ -7,7 +7,6 @@ from concurrent import futures
 from typing import Any
 
 import jax
-import numpy as np
 
 from ...agents.agent import Agent
 from ...envs.unity.environment import UnityEnv
@@ -16,7 +15,7 @@ from ...envs.unity.records import Records
 from ...utils.errors import MatineeError
 from ...utils.specs import Tree
 from ..devices import resolve
-from ..engine import CARRY, Carry, Engine
+from ..engine import Carry, Engine
 from ..host_engine import BlockEngine
 from ..settings import RunSettings
 from ..tally import Tally
@@ -58,7 +57,7 @@ class UnityEngine(BlockEngine):
         self._deterministic, self._saves_replay = deterministic, saves_replay
         self._actor: Actor | None = None
         pool = futures.ThreadPoolExecutor(1)
-        self._compiling = [] if self.host_replay else [pool.submit(self._compile_learning)]
+        self._compiling = [pool.submit(self._compile_learning)]
         pool.shutdown(wait=False)
 
     def act(self, records: Records) -> Tree:
@@ -110,10 +109,8 @@ class UnityEngine(BlockEngine):
 
     def _compile_learning(self) -> None:
         """Fill JAX's cache while the weights are drawn and the first block is collected."""
-        place: Any = self.placement.create(lambda x: x, CARRY)
-        carry = place.eval_shape(self.shapes)
         block = block_shapes(self.agent, self.shapes.state, self.block_steps)
-        self._learn.lower(carry, self._member, block, np.uint32(0), np.float32(0)).compile()
+        self.compile_for(self.placed_shapes(), block)
 
     def figures(self) -> dict[str, float]:
         return self.labels | self.statistics.drain()
