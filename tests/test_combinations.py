@@ -16,7 +16,7 @@ from matinee.utils.specs import leaves
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 AGENTS = {
-    "ppo": PPO(hidden=(8,), rollout=8, epochs=1, minibatches=2, schedule="constant"),
+    "ppo": PPO(hidden=(8,), rollout=8, epochs=1, minibatches=2),
     "sac": SAC(hidden=(8,), batch=8, warmup=16, capacity=128, updates_per_step=0.25),
 }
 ALL_SPACES = spaces.Dict(
@@ -64,7 +64,9 @@ def test_p13_nothing_illegal_reaches_a_host_environment(source):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "memory"), [("ppo", "lstm"), ("sac", "gru")])
 def test_everything_at_once_trains_resumes_and_exports(name, memory, tmp_path):
-    agent = dataclasses.replace(AGENTS[name], memory=memory, memory_size=8, sequence=4)
+    # A constant rate, because extending a run stretches its schedule.
+    sizes = {"memory_size": 8, "sequence": 4, "schedule": "constant"}
+    agent = dataclasses.replace(AGENTS[name], memory=memory, **sizes)
     env, settings = (
         Everything(),
         {"num_envs": 2, "log_every": 32, "eval_episodes": 0, "quiet": True},

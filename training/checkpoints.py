@@ -6,7 +6,6 @@ import importlib
 import json
 import logging
 import re
-import shutil
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -20,11 +19,10 @@ import numpy as np
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
 from ..utils.trees import is_key, named_leaves
+from .folder import remove, saved_steps
 from .machines import leads
 
 FORMAT = 1
-# Orbax's name for a checkpoint that is not complete, and ours for one that is being removed.
-_DRAFT = ".orbax-checkpoint-tmp"
 
 
 class Checkpoints:
@@ -52,7 +50,7 @@ class Checkpoints:
             handler = ocp.CompositeCheckpointHandler()
             self._writer = ocp.AsyncCheckpointer(handler, async_options=options)
         with self._reporting():
-            remove(self.folder, [later for later in saved_steps(self.folder) if later >= number])
+            self._remove([later for later in saved_steps(self.folder) if later >= number])
             self._pending = self.folder.resolve() / str(number)
             self._writer.save(self._pending, args=ocp.args.Composite(**items))
 
@@ -69,12 +67,16 @@ class Checkpoints:
             with self._reporting():
                 self._writer.wait_until_finished()
                 self._pending = None
-                remove(self.folder, saved_steps(self.folder)[: -self._keep])
+                self._remove(saved_steps(self.folder)[: -self._keep])
 
     def close(self) -> None:
         self.wait()
         if self._writer:
             self._writer.close()
+
+    def _remove(self, numbers: list[int]) -> None:
+        if leads():
+            remove(self.folder, numbers)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -83,7 +85,7 @@ class Checkpoints:
         except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError
             self._pending = None
             with contextlib.suppress(OSError):
-                remove(self.folder, [])  # gives a full disk its space back
+                self._remove([])  # gives a full disk its space back
             reason = getattr(error, "strerror", None) or _reason(error).rpartition(": ")[2]
             raise MatineeError(
                 f"A checkpoint could not be written to {self.folder}: {reason}. "
@@ -94,21 +96,6 @@ class Checkpoints:
 def import_early() -> None:
     """Import Orbax, which takes most of a short run's saving time, while XLA is busy."""
     threading.Thread(target=importlib.import_module, args=["orbax.checkpoint"]).start()
-
-
-def saved_steps(folder: Path) -> list[int]:
-    """The complete checkpoints, oldest first. Orbax names one by its number only once it is."""
-    names = [path.name for path in folder.glob("*") if path.is_dir()]
-    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
-
-
-def remove(folder: Path, numbers: list[int]) -> None:
-    """Remove all drafts and these checkpoints, none of which is ever seen half gone."""
-    if leads():
-        for number in numbers:
-            (folder / str(number)).rename(folder / f"{number}{_DRAFT}-old")
-        for draft in folder.glob(f"*{_DRAFT}*"):
-            shutil.rmtree(draft)
 
 
 def read_meta(checkpoint: Path) -> dict[str, Any]:

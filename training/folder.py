@@ -15,11 +15,12 @@ from typing import Any
 import filelock
 
 from ..utils.errors import MatineeError
-from .checkpoints import remove, saved_steps
 from .config import read_yaml
 
 CONFIG, METRICS, VERSIONS, FAILURE = "config.yaml", "metrics.jsonl", "versions.json", "error.txt"
 CHECKPOINTS, BEST, EVENTS = "checkpoints", "best", "events.out.tfevents.*"
+# Orbax's name for a checkpoint that is not complete, and ours for one that is being removed.
+_DRAFT = ".orbax-checkpoint-tmp"
 _LIBRARIES = (
     "matinee jax jaxlib flax optax chex numpy orbax-checkpoint gymnasium gymnax brax playground "
     "mujoco dm_control envpool ale-py"
@@ -100,6 +101,20 @@ def clear(folder: Path) -> None:
             remove(kept, saved_steps(kept))
         for path in _run_files(folder):
             path.unlink()
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """The complete checkpoints, oldest first. Orbax names one by its number only once it is."""
+    names = [path.name for path in folder.glob("*") if path.is_dir()]
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+
+def remove(folder: Path, numbers: list[int]) -> None:
+    """Remove all drafts and these checkpoints, none of which is ever seen half gone."""
+    for number in numbers:
+        (folder / str(number)).rename(folder / f"{number}{_DRAFT}-old")
+    for draft in folder.glob(f"*{_DRAFT}*"):
+        shutil.rmtree(draft)
 
 
 def record_versions(folder: Path, step: int, devices: Sequence[Any]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from ..agents.model import Model
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
-from .checkpoints import Checkpoints, read_meta, read_part, saved_steps
+from .checkpoints import Checkpoints, read_meta, read_part
 from .engine import Carry
-from .folder import BEST, CHECKPOINTS, FAILURE, write_text
+from .folder import BEST, CHECKPOINTS, FAILURE, saved_steps, write_text
 from .logs import Log, Row, Tags, read_rows
 from .tally import Tally
 

@@ -8,9 +8,9 @@ import jax
 from ..agents.policy import Policy
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec
-from .checkpoints import read_meta, read_part, saved_steps
+from .checkpoints import read_meta, read_part
 from .config import build_agent
-from .folder import BEST, CHECKPOINTS, read_config, seed_folder
+from .folder import BEST, CHECKPOINTS, read_config, saved_steps, seed_folder
 
 
 def load(folder: str | Path, agent: Any = None, *, best: bool = False) -> Policy:

@@ -14,7 +14,6 @@ from ... import export
 from ...agents.policy import Policy
 from ...envs.unity import Records, UnityEnv
 from ...training import folder as files
-from ...training.checkpoints import saved_steps
 from ...training.evaluation import check_fit
 from ...training.loading import load
 from ...training.logs import Row
@@ -104,7 +103,7 @@ class Trainer:
             with self.session.saving_on_error():
                 yield self
         except Exception:
-            saved = saved_steps(self._results.folder / self._name / files.CHECKPOINTS)
+            saved = files.saved_steps(self._results.folder / self._name / files.CHECKPOINTS)
             if self.session.clock.step in saved:
                 self._export_or_warn(final=True)
             raise

@@ -14,7 +14,8 @@ import matinee
 from matinee.cli import main as command
 from matinee.cli.learn import main
 from matinee.cli.learn.trainers import Trainer
-from matinee.training.checkpoints import read_meta, saved_steps
+from matinee.training.checkpoints import read_meta
+from matinee.training.folder import saved_steps
 from matinee.training.logs import read_rows
 
 unity_fake = pytest.importorskip("unity_fake")
