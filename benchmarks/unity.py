@@ -129,6 +129,8 @@ def main() -> None:
         "--onnx", type=int, metavar="EPISODES", help="also play each policy and its .onnx file"
     )
     options = parser.parse_args()
+    # A background job ignores Ctrl-C, and the trainers would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     print("| Run | Trainer | Seed | Steps | Return | Whole process, s | Steps/s | Notes |")
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
