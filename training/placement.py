@@ -18,10 +18,8 @@ WHOLE, LANES, BLOCK = P(), P("devices"), P(None, "devices")
 COMMON = None  # whole, and the same for all seeds
 
 # Seeds keep every core busy, so an order of work that suits further threads gains nothing.
-_FOR_BUSY_CORES = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_prefer_vector_width": 512,
-}
+_FOR_BUSY_CORES = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_FOR_CPUS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits unless told
 
 
 class Placement:
@@ -41,8 +39,8 @@ class Placement:
         if self.seeds:
             axes = tuple(None if part is COMMON else 0 for part in inputs)
             function = jax.vmap(function, axes, axis_name=self.batch_axis)
-            if self.devices[0].platform == "cpu":
-                options["compiler_options"] = _FOR_BUSY_CORES
+        if self.devices[0].platform == "cpu":
+            options["compiler_options"] = _FOR_CPUS | (_FOR_BUSY_CORES if self.seeds else {})
         if len(self.devices) > 1:
             specs = {"in_specs": self._specs(inputs), "out_specs": self._specs(outputs)}
             function = jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs)
