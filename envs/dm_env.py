@@ -21,7 +21,7 @@ def make(name: str, unlimited: bool = False, **env_args: Any) -> Any:
     """The suite's task "domain-task". If `unlimited`, it has no time limit of its own."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="glfw")  # only rendering needs a display
-        suite = require("dm_control.suite", "dm_control")
+        suite = require("dm_control.suite", "dm-control")
     tasks = {f"{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS}
     if name not in tasks:
         raise unknown("dm_control task", name, tasks)
@@ -69,7 +69,7 @@ class FromDmEnv(gymnasium.Env):
         physics = self._env.physics
         try:
             return physics.render(camera_id=0 if physics.model.ncam else -1)
-        except (RuntimeError, require("mujoco", "dm_control").FatalError) as error:
+        except (RuntimeError, require("mujoco", "dm-control").FatalError) as error:
             raise MatineeError(
                 "MuJoCo cannot render here. Without a display, install EGL or OSMesa, and set the "
                 f"environment variable MUJOCO_GL to egl or osmesa. It said: {error}"

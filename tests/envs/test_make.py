@@ -66,7 +66,7 @@ def test_mistakes_are_named(env, arguments, message):
         ("Hopper-v5", "mujoco", "mujoco"),
         ("ALE/Pong-v5", "ale_py", "atari"),
         ("ale_py:ALE/Pong-v5", "ale_py", "atari"),
-        ("dm_control:cartpole-swingup", "dm_control.suite", "dm_control"),
+        ("dm_control:cartpole-swingup", "dm_control.suite", "dm-control"),
         ("envpool:CartPole-v1", "envpool", "envpool"),
     ],
 )
