@@ -1,5 +1,7 @@
 """Everything else that users wait for, small and about ten times larger."""
 
+import functools
+import io
 import os
 import subprocess
 import sys
@@ -11,12 +13,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 
 import matinee
 from matinee.agents import PPO, SAC, Policy
+from matinee.envs.unity.png import PngDecoder
 from matinee.training.checkpoints import Checkpoints
-from matinee.training.devices import prepare_jax
+from matinee.training.runtime import prepare_jax
 from matinee.utils import Category, EnvSpec, Real
+from matinee.utils.trees import count_bytes
 
 KEY = jax.random.key
 
@@ -90,9 +95,29 @@ def saving(folder: Path) -> None:
         row(f"Saving a full replay of {capacity:,}: pause, then background", ", ".join(figures))
 
 
+def decoding() -> None:
+    rows, columns = np.indices((84, 84))
+    picture = np.stack([rows * 3, columns * 3, (rows // 7 + columns // 7) % 2 * 255], -1)
+    Image.fromarray(picture.astype(np.uint8)).save(file := io.BytesIO(), "png")
+    for count in (16, 160):
+        decode = functools.partial(PngDecoder((84, 84, 3)), [file.getvalue()] * count)
+        best = min(timeit.repeat(decode, number=1, repeat=20))
+        row(f"Decoding {count} PNGs of 84x84", f"{best / count * 1e6:.0f} µs each")
+
+
+def image_replay() -> None:
+    spec = EnvSpec(matinee.utils.Image((84, 84, 3)), Real(6, -1, 1))
+    for capacity in (10_000, 100_000):
+        agent = SAC(capacity=capacity).resolve(spec, 4)
+        replay = jax.eval_shape(lambda agent=agent: agent.init(spec, KEY(0), 4)).replay
+        ratio = count_bytes(replay) / (capacity * 84 * 84 * 3)
+        row(f"Replay of {capacity:,} frames of 84x84", f"{ratio:.2f} times their bytes")
+
+
 def training() -> None:
     cases = {
         "1 leaf, 4 dimensions": (PPO(), Drift()),
+        "5 leaves": (PPO(), Drift(leaves=5)),
         "50 leaves": (PPO(), Drift(leaves=50)),
         "hybrid: 4 dimensions, branches of 3 and 5": (
             PPO(),
@@ -114,4 +139,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for part in (start_up, policies, saving):
             part(Path(scratch))
+    decoding()
+    image_replay()
     training()

@@ -11,9 +11,10 @@ import matinee
 from matinee.envs import CompiledLanes, compiled, frames
 from matinee.training import RunSettings
 from matinee.training.compiled_engine import CompiledEngine
-from matinee.training.devices import prepare_jax, resolve
+from matinee.training.devices import resolve
 from matinee.training.engine import Engine
 from matinee.training.host_engine import HostEngine
+from matinee.training.runtime import prepare_jax
 from matinee.training.tally import Tally
 
 ROUNDS, ITERATIONS = 101, 4

@@ -23,7 +23,8 @@ def last_row(task: dict[str, Any], folder: Path, seed: int) -> dict[str, Any]:
         return rows[-1]
     if (folder / "config.yaml").exists():
         return matinee.resume(folder, quiet=True).metrics[-1]
-    agent = getattr(matinee.agents, task["agent"].upper())(**task.get("settings", {}))
+    kind = getattr(matinee.agents, task["agent"].upper())
+    agent = (kind.classic if task.get("classic") else kind)(**task.get("settings", {}))
     settings = {"seed": seed, "out": folder, "quiet": True, **task.get("run", {})}
     return matinee.train(agent, task["env"], task["steps"], **settings).metrics[-1]
 
