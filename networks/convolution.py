@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
+from .dense import typed_as
+
 # XLA's fastest CPU kernel declines convolutions of 16 channels or fewer, and fills its vector
 # registers from about this many.
 _CHANNELS = 32
@@ -92,8 +94,8 @@ def _forward(x: jax.Array, kernel: jax.Array, window: _Window) -> jax.Array:
 def _backward(window: _Window, inputs: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
     def on_cpu(x: jax.Array, kernel: jax.Array, gradient: jax.Array) -> Any:
         return (
-            _typed_as(x, _input_gradient(x, kernel, gradient, window)),
-            _typed_as(kernel, _kernel_gradient(x, kernel, gradient, window)),
+            typed_as(x, _input_gradient(x, kernel, gradient, window)),
+            typed_as(kernel, _kernel_gradient(x, kernel, gradient, window)),
         )
 
     def elsewhere(x: jax.Array, kernel: jax.Array, gradient: jax.Array) -> Any:
@@ -182,11 +184,6 @@ def _kernel_gradient(
     swapped = _Window(window.dilation, tuple(padding), window.strides, window.precision)
     y = _one_by_one(x.swapaxes(0, -1), jnp.moveaxis(gradient, 0, -2), swapped)
     return jnp.moveaxis(y, 0, -2)
-
-
-def _typed_as(value: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Under `shard_map`, the gradient of a value that devices share is summed over them."""
-    return jax.vjp(lambda value: value + gradient, value)[1](gradient)[0]
 
 
 def _spans(kernel: jax.Array, dilation: Sequence[int]) -> list[int]:

@@ -8,7 +8,8 @@ import jax
 
 
 @jax.custom_vjp
-def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x` [..., F] times `kernel` [F, G]."""
     return x @ kernel
 
 
@@ -18,7 +19,12 @@ def _backward(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Ar
     gradient = jax.lax.platform_dependent(
         *rows, cpu=_transposed_first, default=lambda x, g: x.T @ g
     )
-    return g @ kernel.T, gradient
+    return typed_as(x, g @ kernel.T), typed_as(kernel, gradient)
+
+
+def typed_as(value: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Under `shard_map`, the gradient of a value that devices share is summed over them."""
+    return jax.vjp(lambda value: value + gradient, value)[1](gradient)[0]
 
 
 def _transposed_first(x: jax.Array, g: jax.Array) -> jax.Array:
@@ -28,11 +34,11 @@ def _transposed_first(x: jax.Array, g: jax.Array) -> jax.Array:
     return apart(apart(x).T) @ g if x.shape[1] <= g.shape[1] else apart(apart(apart(g).T) @ x).T
 
 
-_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
+product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
 
 
 def _dot_general(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    return _product(x, kernel)
+    return product(x, kernel)
 
 
 dense = functools.partial(nn.Dense, dot_general=_dot_general)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..utils.errors import MatineeError
+from .dense import dense
 
 # Finite, so that a list with no entity at all gives a uniform softmax and not NaN.
 _IGNORED = -1e9
@@ -54,23 +55,23 @@ class EntityEncoder(nn.Module):
             present = jnp.concatenate([real_rows(rows) for rows in lists], axis=1)
         count, depth = present.shape[1], self.width // self.heads
 
-        def dense(name: str, x: jax.Array) -> jax.Array:
-            return nn.Dense(self.width, kernel_init=nn.initializers.lecun_uniform(), name=name)(x)
+        def project(name: str, x: jax.Array) -> jax.Array:
+            return dense(self.width, kernel_init=nn.initializers.lecun_uniform(), name=name)(x)
 
         def by_head(x: jax.Array) -> jax.Array:
             return x.reshape(-1, count, self.heads, depth).transpose(0, 2, 1, 3)
 
         norm = nn.LayerNorm(use_bias=False, use_scale=False)
-        x = jnp.concatenate([dense(f"embed_{i}", rows) for i, rows in enumerate(lists)], axis=1)
+        x = jnp.concatenate([project(f"embed_{i}", rows) for i, rows in enumerate(lists)], axis=1)
         if context is not None:
             # The same as joining it to every row, at the cost of one row.
-            x += dense("context", context)[:, None]
+            x += project("context", context)[:, None]
         x = norm(nn.swish(x))
 
-        query, key, value = (by_head(dense(name, x)) for name in ("query", "key", "value"))
+        query, key, value = (by_head(project(name, x)) for name in ("query", "key", "value"))
         weight = present.astype(x.dtype)
         scores = jnp.einsum("bhqd,bhkd->bhqk", query * depth**-0.5, key)
         scores += ((1 - weight) * _IGNORED).reshape(-1, 1, 1, count)
         mixed = jnp.einsum("bhqk,bhkd->bhqd", nn.softmax(scores), value)
-        x = norm(x + dense("out", mixed.transpose(0, 2, 1, 3).reshape(-1, count, self.width)))
+        x = norm(x + project("out", mixed.transpose(0, 2, 1, 3).reshape(-1, count, self.width)))
         return (x * weight[:, :, None]).sum(1) / jnp.maximum(weight.sum(1, keepdims=True), 1)

@@ -12,6 +12,7 @@ from jax.nn.initializers import Initializer, he_uniform, variance_scaling
 
 from ..utils.errors import MatineeError
 from .convolution import convolve
+from .dense import dense
 from .mlp import Activation, activation_function
 from .pooling import max_pool
 
@@ -90,7 +91,7 @@ class _PlainEncoder(ImageEncoder):
             return x
 
         x = self._in_chunks(convolutions, x) if self.layers else x
-        return activation(nn.Dense(self.width, kernel_init=he_uniform())(_flatten(x)))
+        return activation(dense(self.width, kernel_init=he_uniform())(_flatten(x)))
 
 
 class NatureEncoder(_PlainEncoder):
@@ -169,7 +170,7 @@ class _ResidualEncoder(ImageEncoder):
 
         x = activation(stages(x) if self.batch_norm else self._in_chunks(stages, x))
         x = x.mean((1, 2)) if self.global_pool else _flatten(x)
-        x = nn.Dense(self.width, **self._initialisers("dense", x.shape[-1]))(x)
+        x = dense(self.width, **self._initialisers("dense", x.shape[-1]))(x)
         return nn.relu(x) if self.final_relu else x
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..utils.errors import MatineeError, unknown
+from .dense import dense, product
 from .mlp import orthogonal
 
 _GATES = {"lstm": 4, "gru": 3}
@@ -43,7 +44,7 @@ class Memory(nn.Module):
 
     def setup(self) -> None:
         width = _GATES[self.kind] * self.units
-        self.project = nn.Dense(
+        self.project = dense(
             width,
             kernel_init=nn.initializers.lecun_uniform(),
             bias_init=lambda _key, _shape, dtype: jnp.asarray(self._slow_bias(), dtype),
@@ -88,7 +89,7 @@ class Memory(nn.Module):
         def parts(x: jax.Array) -> list[jax.Array]:
             return [x[:, i : i + self.units] for i in range(0, x.shape[1], self.units)]
 
-        recalled = state[:, : self.units].astype(self.recurrent.dtype) @ self.recurrent
+        recalled = product(state[:, : self.units].astype(self.recurrent.dtype), self.recurrent)
         projected, recalled = projected.astype(state.dtype), recalled.astype(state.dtype)
         if self.kind == "lstm":
             write, keep, candidate, show = parts(projected + recalled)
