@@ -1,7 +1,6 @@
 """The protocol for an environment written in JAX, and the lanes that run any such environment."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,12 +12,13 @@ from gymnasium.spaces import Discrete, Space
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
 from ..utils.specs import MASK, EnvSpec, Tree, branch_sizes, leaves, map_leaves
+from ..utils.trees import select
 from ..utils.values import conform, conform_mask
 from .declare import declare
 from .lanes import EMPTY_MASK, CompiledLanes, Step, faults
-from .packing import Packing, as_arrays
 from .settings import EnvSettings
 from .spaces import from_space, from_spaces
+from .state_layout import StateLayout, as_arrays
 
 # `fold_in(key, i)` equals `split(key)[i]`, so this must exceed any split that a step makes.
 _RESET_STREAM = 2**31 - 1
@@ -75,7 +75,7 @@ class JaxLanes(CompiledLanes):
         key = jax.eval_shape(jax.random.key, 0)
         state, _, mask = _trace("reset", self._begin, key, None)
         self.spec = declare(_spec(env, masked=mask is not None), settings, env)
-        self._packing = Packing.of(state)
+        self._layout = StateLayout.of(state)
         self._settle_types(key)
 
     def reset(self, keys: jax.Array) -> tuple[Tree, Tree, jax.Array]:
@@ -89,7 +89,7 @@ class JaxLanes(CompiledLanes):
 
         def restart_ended() -> Tree:
             fresh = jax.vmap(self._restart)(keys, state)
-            return jax.tree.map(functools.partial(jax.vmap(jnp.where), step.ended), fresh, going_on)
+            return select(step.ended, fresh, going_on)
 
         any_ended = step.ended.any()
         if batch_axis is not None:  # a batched predicate would run both branches
@@ -101,7 +101,7 @@ class JaxLanes(CompiledLanes):
         if not hasattr(self.env, "render"):
             raise MatineeError(f"To be recorded, {type(self.env).__name__} needs render(state).")
         first = [np.asarray(x)[0] for x in state["arrays"]]
-        picture = np.asarray(self.env.render(self._packing.unpack(first)))
+        picture = np.asarray(self.env.render(self._layout.unpack(first)))
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,):
             raise MatineeError(
                 f"render must return uint8[H, W, 3], not {picture.dtype}{list(picture.shape)}."
@@ -114,12 +114,12 @@ class JaxLanes(CompiledLanes):
             lambda _, leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.int32), self.spec.action
         )
         previous = None
-        while previous != self._packing:
-            previous = self._packing
+        while previous != self._layout:
+            previous = self._layout
             state = previous.structure.unflatten(previous.leaves)
             stepped, _ = _trace("step", self._transition, key, state, action)
             restarted, *_ = _trace("restart", self._begin, key, state)
-            self._packing = previous.widened(stepped).widened(restarted)
+            self._layout = previous.widened(stepped).widened(restarted)
         _trace("reset", self._start, key)
 
     def _begin(self, key: jax.Array, last: Tree) -> tuple[Tree, Tree, Any]:
@@ -156,11 +156,11 @@ class JaxLanes(CompiledLanes):
         state, observation, mask = self._begin(key, last)
         observation, mask = self._conform(observation, mask)
         fault = self._fault(observation, mask, decides=True)
-        state = {"arrays": self._packing.pack(state), "steps": -fault}
+        state = {"arrays": self._layout.pack(state), "steps": -fault}
         return state, jax.tree.map(_finite, observation), mask
 
     def _restart(self, key: jax.Array, last: Tree) -> tuple[Tree, Tree, jax.Array]:
-        inner = self._packing.unpack(last["arrays"])
+        inner = self._layout.unpack(last["arrays"])
         return self._start(jax.random.fold_in(key, _RESET_STREAM), inner)
 
     def _transition(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
@@ -191,7 +191,7 @@ class JaxLanes(CompiledLanes):
         )
 
     def _advance(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
-        inner, step = self._transition(key, self._packing.unpack(state["arrays"]), action)
+        inner, step = self._transition(key, self._layout.unpack(state["arrays"]), action)
         steps, ended = state["steps"], step.ended
         if self.max_episode_steps is not None:
             ended |= steps + 1 >= self.max_episode_steps
@@ -199,7 +199,7 @@ class JaxLanes(CompiledLanes):
         fault = jnp.where(steps < 0, -steps, fault)
         valid = fault == 0
         observation = jax.tree.map(_finite, step.observation)
-        return {"arrays": self._packing.pack(inner), "steps": steps + 1}, step._replace(
+        return {"arrays": self._layout.pack(inner), "steps": steps + 1}, step._replace(
             observation=observation,
             reward=_finite(step.reward),
             ended=ended | ~valid,
@@ -218,7 +218,8 @@ class JaxLanes(CompiledLanes):
             for branch in jnp.split(mask, np.cumsum(branch_sizes(self.spec.action))[:-1]):
                 fault = jnp.where(decides & ~branch.any(), EMPTY_MASK, fault)
         codes = range(faults(self.spec).index("reward"), len(faults(self.spec)))
-        for code, x in zip(codes, [reward, *leaves(observation).values()], strict=True):
+        fields = [reward, *leaves(observation).values()]
+        for code, x in zip(codes[::-1], fields[::-1], strict=True):  # so that the first is named
             if x is not None and x.dtype == jnp.float32:
                 fault = jnp.where(jnp.isfinite(x).all(), fault, code)
         return fault
@@ -228,7 +229,7 @@ def _spec(env: JaxEnv, masked: bool) -> EnvSpec:
     observation, action = env.observation_spec, env.action_spec
     if isinstance(observation, Space):
         observation = from_space(observation)
-    if masked and isinstance(observation, Mapping):
+    if masked and isinstance(observation, Mapping) and len(observation) > 1:
         observation = {key: part for key, part in observation.items() if key != MASK}
     if isinstance(action, Space):  # a OneOf brings its arguments along
         spec = from_spaces(Discrete(1), action)

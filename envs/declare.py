@@ -1,9 +1,8 @@
 """What a user, or an environment itself, declares about the spaces."""
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,8 @@ from ..utils.specs import (
 from .settings import EnvSettings
 
 DECLARATIONS = ("images", "entities", "privileged", "arguments", "action_bounds")
+# Games use these for other things too, such as a list of monsters or of sprites.
+_COMMON_NAMES = ("images", "entities", "arguments")
 
 
 def declare(spec: EnvSpec, settings: EnvSettings, env: object = None) -> EnvSpec:
@@ -62,11 +63,13 @@ def declare(spec: EnvSpec, settings: EnvSettings, env: object = None) -> EnvSpec
 def _own_declarations(env: object) -> Iterator[tuple[str, Any]]:
     for name in DECLARATIONS:
         value = getattr(env, name, None)
-        if isinstance(value, str | tuple | list | dict):
-            # Games use such names for other things too, such as a list of monsters or of sprites.
-            with contextlib.suppress(MatineeError):
-                value = (value,) if isinstance(value, str) else value
+        if isinstance(value, Collection):
+            value = (value,) if isinstance(value, str) else value
+            try:
                 yield name, check(name, value, hints(EnvSettings)[name])
+            except MatineeError:
+                if name not in _COMMON_NAMES:
+                    raise
 
 
 def _change(observation: Tree, prefix: str, convert: Callable[..., Leaf], *details: Any) -> Tree:

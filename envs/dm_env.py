@@ -16,6 +16,8 @@ from .declare import DECLARATIONS
 from .host import MASK_METHOD
 from .single import DISCOUNT
 
+_NO_LIMIT = 1e10  # MuJoCo's largest number, which dm_control gives to unlimited actuators
+
 
 def make(name: str, unlimited: bool = False, **env_args: Any) -> Any:
     """The suite's task "domain-task". If `unlimited`, it has no time limit of its own."""
@@ -97,4 +99,6 @@ def _space(spec: Any, path: str) -> spaces.Space:
     # dm_env has no spec for several choices at once, other than bounded whole numbers.
     if hasattr(spec, "num_values") or (kind != "f" and path.startswith("action")):
         return spaces.MultiDiscrete(high.astype(int) - low + 1, spec.dtype, start=low)
+    if kind == "f":
+        low[low <= -_NO_LIMIT], high[high >= _NO_LIMIT] = -np.inf, np.inf
     return spaces.Box(low, high, shape, spec.dtype)

@@ -1,5 +1,6 @@
 """Lanes over EnvPool."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,8 @@ from gymnasium.vector import VectorEnv
 
 from ..utils.errors import MatineeError, require, unknown
 from ..utils.specs import Tree
-from .host import Endings, construct
+from .host import Endings
+from .registry import construct
 from .settings import EnvSettings
 from .vector import VectorLanes
 
@@ -19,6 +21,10 @@ _BOOKKEEPING = ("env_id", "players/env_id", "elapsed_step", "terminated", "rewar
 
 
 def make(task: str, num_envs: int, settings: EnvSettings) -> "PoolLanes":
+    if sys.version_info < (3, 12):
+        raise MatineeError(
+            'EnvPool needs Python 3.12 or newer. There: pip install "matinee[envpool]"'
+        )
     envpool = require("envpool", "envpool")
     if task not in envpool.list_all_envs():
         raise unknown("EnvPool task", task, envpool.list_all_envs())

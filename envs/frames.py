@@ -17,6 +17,7 @@ from ..utils.specs import (
     Leaf,
     Tree,
     branch_sizes,
+    branch_starts,
     leaves,
     map_leaves,
     stored_dtype,
@@ -50,7 +51,7 @@ class Frame:
         self.mask = np.ones((lanes, spec.mask_size), bool)
         self._fields = [self.reward, *leaves(self.observation).values()]
         self.arrays = [array for array in (self.mask, *self._fields) if array.size]
-        self._branches = np.cumsum((0, *branch_sizes(spec.action)))[:-1] if spec.masked else None
+        self._branches = branch_starts(branch_sizes(spec.action)) if spec.masked else None
         self.write_all = _checked_writer(spec.observation, self.observation, (lanes,))
         self.write = [
             _checked_writer(spec.observation, _row(self.observation, lane), ())

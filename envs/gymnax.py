@@ -1,7 +1,6 @@
 """gymnax environments, through `reset_env` and `step_env`, which neither reset nor count time."""
 
 import dataclasses
-import io
 from typing import Any
 
 import jax
@@ -89,9 +88,9 @@ def _paint_channels(grid: np.ndarray) -> np.ndarray:
 
 
 def _pixels(figure: Any) -> np.ndarray:
-    import imageio.v3 as imageio
     from matplotlib import pyplot
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    figure.savefig(buffer := io.BytesIO(), format="png")
+    (canvas := FigureCanvasAgg(figure)).draw()
     pyplot.close(figure)
-    return imageio.imread(buffer.getvalue())[..., :3]
+    return np.array(canvas.buffer_rgba())[..., :3]

@@ -1,11 +1,9 @@
 """What all host lanes share: their arrays, the guards, and the handling of endings."""
 
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from ..utils.errors import MatineeError
@@ -131,18 +129,6 @@ class Borrowed(HostLanes):
 
     def close(self) -> None:
         pass
-
-
-def construct(function: Callable[..., Any], env_args: dict[str, Any]) -> Any:
-    """`function(**env_args)`, with the errors that are the user's to mend turned into ours."""
-    try:
-        return function(**env_args)
-    except TypeError as error:
-        if not re.search("unexpected keyword|required .*argument|takes no arguments", str(error)):
-            raise
-        raise MatineeError(f"The environment cannot be made: {error}. Check env_args.") from error
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise MatineeError(str(error)) from error
 
 
 def episode_scalars(info: Mapping[Any, Any], path: str = "") -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..utils.specs import EnvSpec, Tree, join, leaves
+from ..utils.specs import MASK, EnvSpec, Tree, join, leaves
 
 
 class Step(NamedTuple):
@@ -35,7 +35,7 @@ def faults(spec: EnvSpec) -> tuple[str, ...]:
     """
     return (
         "",
-        "action_mask",
+        MASK,
         "reward",
         *(join("observation", p) for p in leaves(spec.observation)),
     )

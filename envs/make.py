@@ -15,8 +15,9 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
 from . import registry
-from .host import Borrowed, construct
+from .host import Borrowed
 from .lanes import CompiledLanes, HostLanes
+from .registry import construct
 from .settings import EnvSettings
 from .single import SingleLanes
 

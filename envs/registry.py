@@ -1,4 +1,4 @@
-"""Environments by their Gymnasium names."""
+"""Finding environments by their Gymnasium names, and calling their constructors."""
 
 import dataclasses
 import difflib
@@ -42,6 +42,18 @@ def maker(name: str) -> Callable[..., gymnasium.Env]:
 
         return partial(atari.make, registration)
     return partial(_make, _portable(registration))
+
+
+def construct(function: Callable[..., Any], env_args: dict[str, Any]) -> Any:
+    """`function(**env_args)`, with the errors that are the user's to mend turned into ours."""
+    try:
+        return function(**env_args)
+    except TypeError as error:
+        if not re.search("unexpected keyword|required .*argument|takes no arguments", str(error)):
+            raise
+        raise MatineeError(f"The environment cannot be made: {error}. Check env_args.") from error
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise MatineeError(str(error)) from error
 
 
 def registrations() -> dict[str, Registration]:

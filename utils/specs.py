@@ -7,7 +7,7 @@ This module needs NumPy only, because environment workers import it.
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -253,6 +253,11 @@ def find(spec: Tree, prefixes: Collection[str], kind: str) -> tuple[str, ...]:
 def flat(leaf: Leaf, field: str) -> np.ndarray:
     """A leaf's `low`, `high`, `sizes` or `start`, with one entry per element."""
     return np.broadcast_to(getattr(leaf, field), math.prod(leaf.shape))
+
+
+def branch_starts(sizes: Sequence[int]) -> np.ndarray:
+    """Where each branch's options begin in a mask."""
+    return np.cumsum((0, *sizes))[:-1]
 
 
 def branch_sizes(action: Tree) -> tuple[int, ...]:

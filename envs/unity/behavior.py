@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...utils.errors import MatineeError
-from ...utils.specs import Category, EnvSpec, Real, stored_dtype, zeros
+from ...utils.specs import Category, EnvSpec, Real, branch_starts, stored_dtype, zeros
 from .errors import BadMessage
 from .schema import Proto
 from .sensors import Sensor
@@ -45,7 +45,7 @@ class Actions:
         if self.branches:
             self.spec["discrete"] = Category(self.branches)
         self._options = sum(self.branches)
-        self._starts = np.cumsum((0, *self.branches))[:-1]
+        self._starts = branch_starts(self.branches)
 
     def mask(self, records: Sequence[Proto]) -> np.ndarray:
         """Bool [N, options]; true is allowed."""

@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Self
-from uuid import UUID
 
 import numpy as np
 
@@ -19,12 +18,13 @@ from ...utils.settings import Count, check
 from ...utils.specs import EnvSpec, zeros
 from ..declare import declare
 from ..settings import EnvSettings
-from . import channels, configure, schema
+from . import channels, schema
 from .behavior import Behavior
 from .errors import BadMessage, GameFailed, WaitInterrupted
 from .game import Crashed, Game
 from .process import find_build
 from .records import Batch, Records
+from .router import Router
 from .sensors import Sensor
 from .settings import EDITOR_PORT, Parameter, UnitySettings
 from .stream import Rows, Stream
@@ -69,21 +69,18 @@ class UnityEnv:
             raise MatineeError(
                 "max_episode_steps cannot end a Unity episode. Set Max Step on the Agent instead."
             )
+        if settings.workers:
+            raise MatineeError("A Unity game takes no workers. For more copies, raise num_envs.")
         self._declarations = settings
-        self._channels = {channel.id: channel for channel in unity.side_channels}
-        if len(self._channels) < len(unity.side_channels):
-            raise MatineeError("Two of the side_channels have the same id.")
+        self._router = Router(unity)
         self._behaviors: dict[str, Behavior] = {}
         self._empty: dict[str, Batch] = {}
         self._streams: list[dict[str, Stream]] = [{} for _ in range(self.num_envs)]
         self._stream_numbers = itertools.count(1)
         self._lost: defaultdict[str, list[int]] = defaultdict(list)
-        self._statistics: dict[str, channels.Statistic] = {}
-        self._warned: set[object] = set()
+        self._warned: set[str] = set()
         self._started = self._needs_actions = self._closed = False
         self._games: list[Game] = []
-        self._parameters: dict[str, Parameter] = {}
-        self.set_parameters(unity.parameters)
 
         build = find_build(path) if path else None
         port = unity.port if unity.port is not None else 0 if build else EDITOR_PORT
@@ -117,14 +114,14 @@ class UnityEnv:
         """
         if self._started:
             self._wait()
-            self._forward_channels()
+            self._router.forward(self._games)
             for game in self._games:
                 self._abandon(game)
                 game.send(schema.Message(), reset=True)
         else:
             for game in self._games:
                 game.seed = (int(seed) + game.index) % 2**31
-            self._forward_channels()
+            self._router.forward(self._games)
         self._started, self._needs_actions = True, False
         result = self.receive()
         deadline = time.monotonic() + self.settings.timeout
@@ -161,7 +158,7 @@ class UnityEnv:
                     waiting[stream.name].append((reply, stream))
         for name, targets in waiting.items():
             self._write(name, actions, targets)
-        self._forward_channels()
+        self._router.forward(self._games)
         self._needs_actions = False
         for game, reply in zip(self._games, replies, strict=True):
             game.send(reply)
@@ -193,16 +190,11 @@ class UnityEnv:
 
     def set_parameters(self, parameters: Mapping[str, Parameter]) -> None:
         """Change these environment parameters from the next send or reset on, restarts included."""
-        parameters = check("parameters", parameters, dict[str, Parameter])
-        configure.parameter_frames(parameters, 0)  # refuses a name that cannot be sent
-        self._parameters.update(parameters)
-        for game in self._games:
-            if game.running:
-                game.outbox += configure.parameter_frames(parameters, game.seed)
+        self._router.set_parameters(parameters, self._games)
 
     def drain_statistics(self) -> dict[str, channels.Statistic]:
         """What the games have reported since the last call."""
-        statistics, self._statistics = self._statistics, {}
+        statistics, self._router.statistics = self._router.statistics, {}
         return statistics
 
     def close(self) -> None:
@@ -236,16 +228,14 @@ class UnityEnv:
                     self._abandon(game)
                     self._streams[game.index] = {}
                 else:
-                    self._read_channels(output.side_channels)
+                    self._router.read(output.side_channels)
 
     def _greet(self, game: Game) -> bytes:
         assert game.versions
         self.versions = game.versions
         if self.warns_of_age:
             self._warn_of_age(game)
-        own = [channels.frame(c.id, x) for c in self._channels.values() for x in c.greeting()]
-        parameters = configure.parameter_frames(self._parameters, game.seed)
-        return b"".join([configure.engine_frames(self.settings), parameters, *own])
+        return self._router.greeting(game)
 
     def _warn_of_age(self, game: Game) -> None:
         if missing := [name for name in game.missing_capabilities if self._first_time(name)]:
@@ -256,26 +246,7 @@ class UnityEnv:
         if (problem := self.versions.support.problem) and self._first_time(problem):
             log.warning("%s", problem)
 
-    def _forward_channels(self) -> None:
-        for channel in self._channels.values():
-            frames = b"".join(channels.frame(channel.id, payload) for payload in channel.outbox)
-            channel.outbox.clear()
-            for game in self._games:
-                game.outbox += frames
-
-    def _read_channels(self, data: bytes) -> None:
-        for id, payload in channels.read_frames(data):
-            if id == channels.STATISTICS:
-                key, new = channels.read_statistic(payload)
-                if (known := self._statistics.setdefault(key, new)) is not new:
-                    known.values.extend(new.values)
-            elif id in self._channels:
-                if listener := self._channels[id].on_message:
-                    listener(payload)
-            elif self._first_time(id):
-                log.warning("Ignoring the game's messages on the unknown side channel %s.", id)
-
-    def _first_time(self, subject: str | UUID) -> bool:
+    def _first_time(self, subject: str) -> bool:
         is_new = subject not in self._warned
         self._warned.add(subject)
         return is_new

@@ -27,7 +27,7 @@ class Counter(envs.Env):
         return state.replace(obs=observation, reward=jnp.ones(()), done=done)
 
 
-def test_p3_p4_the_limit_truncates_starts_are_fresh_and_metrics_are_summed():
+def test_the_limit_truncates_starts_are_fresh_and_metrics_are_summed():
     assert make_env(Counter()).max_episode_steps == 1000
     _, step = play(make_env(Counter(), max_episode_steps=3), always(np.zeros(1)), 300, 1)
     assert step.ended[:6, 0].tolist() == [False, False, True] * 2 and step.discount.all()

@@ -23,7 +23,7 @@ def custom(**members):
 
 
 @pytest.mark.parametrize(("ending", "discount"), [("truncated", 1), ("terminated", 0), ("both", 0)])
-def test_p1_only_termination_removes_the_bootstrap(ending, discount):
+def test_only_termination_removes_the_bootstrap(ending, discount):
     assert isinstance(Constant(ending), JaxEnv)
     _, step = play(make_env(Constant(ending)), always(0), 2)
     assert step.ended.all() and step.valid.all() and (step.discount == discount).all()
@@ -31,7 +31,7 @@ def test_p1_only_termination_removes_the_bootstrap(ending, discount):
 
 
 @pytest.mark.parametrize("limit", [None, 2, 5])
-def test_p3_a_limit_keeps_the_last_observation_and_then_shows_the_first(limit):
+def test_a_limit_keeps_the_last_observation_and_then_shows_the_first(limit):
     first, step = play(make_env(Counter(), max_episode_steps=limit), always(0), 10, 1)
     counts = np.arange(10) % (limit := limit or 3) + 1
     assert first == 0 and step.discount.all() and step.mask.shape == (10, 1, 0)
@@ -41,7 +41,7 @@ def test_p3_a_limit_keeps_the_last_observation_and_then_shows_the_first(limit):
     assert (step.scalars["count"][step.ended] == limit).all()
 
 
-def test_p4_starts_are_fresh_and_independent_of_the_step_s_draws():
+def test_starts_are_fresh_and_independent_of_the_step_s_draws():
     def step(key, state, action):
         draws = jax.vmap(jax.random.uniform)(jax.random.split(key, 3))
         return state, 0.0, 0.0, True, dict(enumerate([jax.random.uniform(key), *draws]))
@@ -77,7 +77,7 @@ def test_lanes_end_independently_as_in_a_plain_loop(stops):
             assert step.observation[t, lane] == count
 
 
-def test_p26_types_settle_and_the_state_is_plain_arrays():
+def test_types_settle_and_the_state_is_plain_arrays():
     def reset(key):
         return {"a": 0, "b": 0, "key": key, "none": None, "empty": jnp.zeros((0, 3))}, 0
 
@@ -109,7 +109,7 @@ def test_restart_carries_state_over_and_may_widen_it():
         (NanOnce("reward", ends=False, value=-np.inf), "reward"),
     ],
 )
-def test_p21_a_non_finite_step_is_named_dropped_and_reset(env, name):
+def test_a_non_finite_step_is_named_dropped_and_reset(env, name):
     lanes = make_env(env)
     _, step = play(lanes, always(0), 12, 1)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(step))
@@ -155,7 +155,7 @@ def test_masks_follow_the_observations(source):
 
 
 @pytest.mark.parametrize(("empty_at", "expected"), [(0, [1] * 3), (2, [0, 1, 0]), (3, [0] * 3)])
-def test_p12_an_empty_branch_is_a_fault_unless_the_episode_is_over(empty_at, expected):
+def test_an_empty_branch_is_a_fault_unless_the_episode_is_over(empty_at, expected):
     env = custom(
         action_spec=Category([2, 3]),
         action_masks=lambda n: (jnp.ones(2), jnp.full(3, n != empty_at)),

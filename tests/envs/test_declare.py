@@ -26,7 +26,7 @@ def test_no_declaration_changes_nothing():
     assert declared() == SPEC
 
 
-def test_p19_images_can_be_declared_and_undeclared():
+def test_images_can_be_declared_and_undeclared():
     spec = declared(images={"camera": "channels_first", "depth": "channels_first"})
     assert spec.observation["camera"] == Image((6, 6, 6), "uint8", True, 255)
     assert spec.observation["depth"] == Image((2, 8, 8), "float32", True, 10)
@@ -54,6 +54,14 @@ def test_settings_replace_the_environments_own_declarations():
     spec = declared(env)
     assert spec.privileged == ("depth",) and spec.arguments == (Argument("xy", "kind", (0,)),)
     assert declared(env, privileged=(), arguments={}, entities=()) == SPEC
+
+
+def test_a_declaration_in_another_form_is_taken_or_refused_but_never_dropped():
+    assert declared(SimpleNamespace(privileged={"depth"})).privileged == ("depth",)
+    bounded = declared(SimpleNamespace(action_bounds=np.array([-2, 2])))
+    assert bounded == declared(action_bounds=(-2, 2)) != SPEC
+    with pytest.raises(MatineeError, match="privileged cannot be"):
+        declared(SimpleNamespace(privileged=[1]))
 
 
 def test_attributes_that_only_share_a_name_are_no_declarations():

@@ -35,7 +35,7 @@ class Scripted(dm_env.Environment):
         return dm_env.TimeStep(kind, 1.0, discount, self.count)
 
 
-def test_p5_endings_and_discounts():
+def test_endings_and_discounts():
     script = [(True, 1.0), (True, 0.0), (False, 0.0), (False, 0.5), (True, 0.25)]
     history = play(make_env(Scripted(script)), 5)
     assert [(step.ended[0], step.discount[0]) for _, step in history] == script
@@ -90,6 +90,10 @@ class TestDmControl:
         history = play(make_env("dm_control:cartpole-swingup", max_episode_steps=limit), 1004)
         assert [time for time, (_, step) in enumerate(history, 1) if step.ended] == [length]
         assert all(step.discount == 1 for _, step in history)
+
+    def test_an_unlimited_actuator_has_no_bounds(self, suite):
+        action = make_env("dm_control:lqr-lqr_2_1", action_bounds=(-3, 3)).spec.action
+        assert np.all(action.low == -3) and np.all(action.high == 3)
 
     def test_an_unknown_task_gets_a_suggestion(self, suite):
         with pytest.raises(MatineeError, match="Did you mean 'cartpole-swingup'"):

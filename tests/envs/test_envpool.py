@@ -8,7 +8,7 @@ from matinee.utils import Image
 envpool = pytest.importorskip("envpool")
 
 
-def test_p2_lanes_equal_the_pool_without_its_filler_steps():
+def test_lanes_equal_the_pool_without_its_filler_steps():
     history = play(make_env("envpool:CartPole-v1", 3), 40, seeds=[7, 8, 9])
     assert all(step.valid.all() and not step.scalars for _, step in history)
     for lane, seed in enumerate([7, 8, 9]):
@@ -23,7 +23,7 @@ def test_p2_lanes_equal_the_pool_without_its_filler_steps():
                 observation, *_ = pool.step(action)
 
 
-def test_p28_seeding_again_repeats_the_run():
+def test_seeding_again_repeats_the_run():
     lanes = make_env("envpool:Pendulum-v1", 2)
     first, other, again = (
         lanes.reset(s)[0].copy() for s in ([1, 2**32 - 1], [3, 4], [1, 2**32 - 1])

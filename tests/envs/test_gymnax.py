@@ -28,7 +28,7 @@ class Counter(base.Environment):
         return spaces.Box(0, 9, (2,))
 
 
-def test_p3_p4_the_limit_truncates_and_starts_are_fresh():
+def test_the_limit_truncates_and_starts_are_fresh():
     _, step = play(make_env(Counter()), always(0), 300, 1)
     assert step.ended[:6, 0].tolist() == [False, False, True] * 2 and step.discount.all()
     assert step.next_observation[:3, 0, 0].tolist() == [1, 2, 3]

@@ -39,7 +39,7 @@ def two_lanes(request):
     return make
 
 
-def test_p2_only_real_transitions_are_valid(two_lanes):
+def test_only_real_transitions_are_valid(two_lanes):
     history = play(two_lanes(Counter), 8)
     for lane in (0, 1):
         assert pairs(history, lane)[:6] == [(0, 1), (1, 2), (2, 3)] * 2
@@ -51,14 +51,14 @@ def test_p2_only_real_transitions_are_valid(two_lanes):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_p2_one_lane_ending_leaves_the_others_alone(mode):
+def test_one_lane_ending_leaves_the_others_alone(mode):
     env = SyncVectorEnv([lambda: Counter(2), lambda: Counter(5)], autoreset_mode=mode)
     history = play(make_env(VectorWrapper(env)), 6)
     assert pairs(history, 0)[:4] == [(0, 1), (1, 2)] * 2
     assert pairs(history, 1)[:5] == [(count, count + 1) for count in range(5)]
 
 
-def test_p6_an_array_that_the_environment_reuses_is_copied_in_time(two_lanes):
+def test_an_array_that_the_environment_reuses_is_copied_in_time(two_lanes):
     if "SameStep" in two_lanes.kind:
         pytest.skip("Gymnasium has overwritten final_obs before it returns")
     history = play(two_lanes(lambda: Counter(in_place=True)), 8)
@@ -66,7 +66,7 @@ def test_p6_an_array_that_the_environment_reuses_is_copied_in_time(two_lanes):
 
 
 @pytest.mark.parametrize("ending, discount", [("truncated", 1), ("terminated", 0), ("both", 0)])
-def test_p1_only_termination_zeroes_the_discount(two_lanes, ending, discount):
+def test_only_termination_zeroes_the_discount(two_lanes, ending, discount):
     history = play(two_lanes(lambda: Counter(2, ending)), 3)
     assert [step.discount[0] for _, step in history] == [1, discount, 1]
 
@@ -86,7 +86,7 @@ def test_scalars_are_nan_in_lanes_that_did_not_report_them():
 
 
 @pytest.mark.parametrize("source", ["observation", "info", "method"])
-def test_p13_masks_follow_the_observation(two_lanes, source):
+def test_masks_follow_the_observation(two_lanes, source):
     lanes = two_lanes(lambda: gymnasium.Wrapper(Masked(source)))
     assert lanes.spec.masked
     assert list(lanes.spec.observation) == ["time"]
@@ -99,7 +99,7 @@ def test_p13_masks_follow_the_observation(two_lanes, source):
                 assert list(mask[0]) == list(np.roll([1, 1, 0, 0], time))
 
 
-def test_p12_an_empty_mask_before_a_decision_is_a_fault(two_lanes):
+def test_an_empty_mask_before_a_decision_is_a_fault(two_lanes):
     _, step = play(two_lanes(lambda: Masked(empty_at=1)), 1)[0]
     assert list(step.fault) == [EMPTY_MASK] * 2
     assert step.ended.all() and not step.valid.any() and step.mask.any(1).all()
@@ -107,7 +107,7 @@ def test_p12_an_empty_mask_before_a_decision_is_a_fault(two_lanes):
 
 @pytest.mark.parametrize("field", ["observation", "reward"])
 @pytest.mark.parametrize("at", [2, 3], ids=["midway", "at the ending"])
-def test_p21_a_non_finite_value_is_named_dropped_and_reset(two_lanes, field, at):
+def test_a_non_finite_value_is_named_dropped_and_reset(two_lanes, field, at):
     lanes = two_lanes(lambda: Faulty(field, at))
     history = play(lanes, 8)
     _, step = history[at - 1]
@@ -222,7 +222,7 @@ def test_max_episode_steps_truncates(two_lanes):
     assert all(step.discount.all() for _, step in history)
 
 
-def test_p28_lanes_differ_and_the_same_seeds_repeat(two_lanes):
+def test_lanes_differ_and_the_same_seeds_repeat(two_lanes):
     lanes = two_lanes(lambda: gymnasium.make("CartPole-v1"))
 
     def run(seeds):

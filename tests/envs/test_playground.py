@@ -82,7 +82,7 @@ def test_a_registered_randomiser_is_used_unless_switched_off(monkeypatch, env_ar
 
 
 @pytest.mark.slow
-def test_p3_p4_a_real_task_truncates_at_its_episode_length_and_starts_afresh():
+def test_a_real_task_truncates_at_its_episode_length_and_starts_afresh():
     env_args = {"episode_length": 6, "action_repeat": 2}
     lanes = make_env("playground:PendulumSwingup", env_args=env_args)
     _, step = play(lanes, always(np.ones(1)), 9)

@@ -47,7 +47,7 @@ def test_leaves_keep_their_options(space, leaf):
         ((16, 16), 255, "uint8", False),
     ],
 )
-def test_p19_layout_and_scale_of_images(shape, high, dtype, channels_first):
+def test_layout_and_scale_of_images(shape, high, dtype, channels_first):
     space = spaces.Box(0, high, shape, np.dtype(dtype))
     assert from_space(space) == Image(shape, dtype, channels_first, high)
     assert not isinstance(from_spaces(space, space).action, Image)

@@ -19,7 +19,7 @@ def workers_of(pid=None):
     return [p for p in psutil.Process(pid).children() if "worker import serve" in str(p.cmdline())]
 
 
-def test_p27_workers_give_the_same_steps_after_jax_has_started():
+def test_workers_give_the_same_steps_after_jax_has_started():
     jnp.ones(2).sum().block_until_ready()
     runs = []
     for workers in (0, 2):
@@ -31,7 +31,7 @@ def test_p27_workers_give_the_same_steps_after_jax_has_started():
     assert not workers_of()
 
 
-def test_p6_and_signals_a_worker_copies_arrays_and_leaves_ctrl_c_to_the_parent():
+def test_and_signals_a_worker_copies_arrays_and_leaves_ctrl_c_to_the_parent():
     lanes = make_env(Counter, 2, workers=1, env_args={"in_place": True})
     if sys.platform != "win32":
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -43,7 +43,7 @@ def test_p6_and_signals_a_worker_copies_arrays_and_leaves_ctrl_c_to_the_parent()
 @pytest.mark.parametrize(
     "fault, message", [("raise", "(?s)the gearbox jammed.*gym_toys.py"), ("exit", "exit code 7")]
 )
-def test_p27_a_failure_names_the_worker_and_leaves_no_process(fault, message):
+def test_a_failure_names_the_worker_and_leaves_no_process(fault, message):
     lanes = make_env(Faulty, 4, workers=2, env_args={"fault": fault, "seed": 3})
     with pytest.raises(MatineeError, match=r"Worker 1 \(environments 2 to 3\)") as failure:
         play(lanes, 3)
@@ -53,7 +53,7 @@ def test_p27_a_failure_names_the_worker_and_leaves_no_process(fault, message):
         lanes.reset([0] * 4)
 
 
-def test_p27_a_killed_worker_is_reported():
+def test_a_killed_worker_is_reported():
     lanes = make_env(Counter, workers=1)
     workers_of()[0].kill()
     with pytest.raises(MatineeError, match=r"Worker 0 .* died"):
@@ -103,7 +103,7 @@ for env in ("Chatty-v0", lambda: gymnasium.make("Chatty-v0")):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", ["kill", "interrupt"])
-def test_p27_a_stuck_worker_does_not_outlive_its_parent(tmp_path, stop):
+def test_a_stuck_worker_does_not_outlive_its_parent(tmp_path, stop):
     ending = 'play(make_env(lambda: Faulty("hang", seed=0), workers=1), 3)'
     with run_script(tmp_path, ending) as parent:
         assert parent.stderr.readline() == "hanging\n"

@@ -11,12 +11,12 @@ def sent(leaf, values):
     return np.asarray(ActionLayout(EnvSpec(Real(), leaf)).to_environment(action))
 
 
-def test_p10_uneven_bounds():
+def test_uneven_bounds():
     result = sent(Real(2, [0, -0.1], [5, 0.1]), [[-1, -1], [0, 0], [1, 1], [7, -7]])
     np.testing.assert_allclose(result, [[0, -0.1], [2.5, 0], [5, 0.1], [5, -0.1]], atol=1e-7)
 
 
-def test_p11_infinite_bounds_invent_no_range():
+def test_infinite_bounds_invent_no_range():
     leaf = Real(4, [-np.inf, 0, -1, -np.inf], [np.inf, np.inf, 1, 2])
     result = sent(leaf, [[-500] * 4, [0] * 4, [500] * 4])
     expected = [[-500, 0, -1, -498], [0, np.log(2), 0, 2 - np.log(2)], [500, 500, 1, 2]]

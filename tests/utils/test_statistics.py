@@ -58,7 +58,7 @@ def test_any_batches_match_numpy(seed, mean, std):
     np.testing.assert_allclose(statistics.std["x"], kept.std(0), rtol=2e-3)
 
 
-def test_p16_large_and_fixed_features_stay_sound():
+def test_large_and_fixed_features_stay_sound():
     rng, statistics = np.random.default_rng(0), RunningStatistics.init(np.zeros(2))
     for _ in range(1000):
         batch = np.stack([np.full(100, 1800), rng.normal(10_000, 1, 100)], 1).astype(np.float32)
@@ -69,7 +69,7 @@ def test_p16_large_and_fixed_features_stay_sound():
     assert statistics.normalize(np.float32([1801, 10_000]), 10)[0] == 10
 
 
-def test_p18_devices_share_their_statistics():
+def test_devices_share_their_statistics():
     def on_device(batch):
         statistics = FRESH.update(batch, axis="devices")
         return jax.tree.map(lambda x: x[None], statistics)
@@ -83,7 +83,7 @@ def test_p18_devices_share_their_statistics():
 
 
 @pytest.mark.parametrize("start", [2**24, 2**31 - 1])
-def test_p22_the_count_keeps_rising(start):
+def test_the_count_keeps_rising(start):
     statistics = RunningStatistics.init(0.0, count=start)
     for added in range(1, 4):
         statistics = update(statistics, np.float32([3]))

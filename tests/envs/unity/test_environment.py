@@ -81,7 +81,7 @@ def test_other_major_versions_are_refused(env, communicator):
         env.reset()
 
 
-def test_p8_agents_are_followed_by_id_and_not_by_row(env):
+def test_agents_are_followed_by_id_and_not_by_row(env):
     replies = script(
         env,
         [record(0), record(1)],
