@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -46,21 +46,24 @@ class Loss(NamedTuple):
 class Agent(AgentSettings):
     """The shared parts. A new algorithm overrides `learn`, and perhaps `init` and `act`."""
 
+    # Whether it may act with the weights of one phase earlier, and so act while it learns.
+    off_policy: ClassVar[bool] = False
+
     def default_envs(self, wide: bool) -> int:
         """How many environments to run. `wide` means JAX environments on an accelerator."""
         return 16
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         """The agent with every open setting chosen. The other methods expect this."""
-        return self.with_defaults(rollout=128)
+        return self.with_defaults(rollout=128, layer_norm="none")
 
     def batch_size(self, num_envs: int) -> int:
         """Transitions per gradient step, which decides whether several CPU devices pay."""
         return num_envs * (self.rollout or 1)
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """The agent with these values for the settings that are None."""
-        chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        """The agent with these values for the settings that are None or "auto"."""
+        chosen = {name: x for name, x in defaults.items() if getattr(self, name) in (None, "auto")}
         return dataclasses.replace(self, **chosen)
 
     def with_traced(self, values: Mapping[str, jax.Array]) -> Self:
@@ -70,13 +73,13 @@ class Agent(AgentSettings):
         return agent
 
     def network(self, spec: EnvSpec) -> ActorCritic:
-        normalized: dict[str, tuple[Side, ...]] = {"none": (), "critic": ("critic",), "both": SIDES}
+        normalized: dict[str, tuple[Side, ...]] = {"critic": ("critic",), "both": SIDES}
         return ActorCritic(
             spec=spec,
             hidden=self.hidden,
             critic_hidden=self.hidden if self.critic_hidden is None else self.critic_hidden,
             activation=self.activation,
-            layer_norm=normalized[self.layer_norm],
+            layer_norm=normalized.get(self.layer_norm, ()),
             residual=self.residual,
             encoder=self.encoder,
             encoder_width=self.encoder_width,

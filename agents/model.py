@@ -11,7 +11,7 @@ from ..networks.actor_critic import SIDES, ActorCritic, Features, Side
 from ..networks.distributions import Hybrid
 from ..utils.actions import ActionLayout
 from ..utils.axes import Axis
-from ..utils.specs import EnvSpec, Real, Tree, leaves, map_leaves, zeros
+from ..utils.specs import EnvSpec, Real, Tree, leaves, map_leaves
 from ..utils.statistics import RunningStatistics
 
 
@@ -24,12 +24,12 @@ class Model:
     params: dict[str, Tree]
     collections: dict[str, Tree]  # Flax variables that are not learned, such as BatchNorm's
     statistics: RunningStatistics  # of real-valued leaves, by path
+    returns: RunningStatistics | None = None  # for a critic that learns them standardised
 
     @classmethod
     def init(cls, network: ActorCritic, key: jax.Array, normalize: bool, limit: float) -> Self:
         spec = network.spec
-        inputs = zeros(spec.observation, 1), jnp.ones((1, spec.mask_size), bool)
-        variables = network.init(key, *inputs, jnp.zeros((1, 2 * network.memory_size)))
+        variables = network.init(key, *network.blank_inputs(1))
         tracked = {
             path: jnp.zeros(leaf.shape)
             for path, leaf in leaves(spec.observation).items()

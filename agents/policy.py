@@ -10,7 +10,7 @@ import numpy as np
 
 from ..networks.distributions import Hybrid, draw_noise
 from ..utils.errors import MatineeError
-from ..utils.specs import MASK, Tree, join, leaves, stored_dtype
+from ..utils.specs import MASK, Tree, branch_starts, join, leaves, stored_dtype
 from ..utils.trees import is_key
 from ..utils.values import conform, conform_mask, in_declared_types, pick_lane
 from .model import Model
@@ -25,7 +25,7 @@ class Policy:
         self.layout = model.layout
         self.memory_size = model.network.memory_size
         self._visible, self._mask_size = self.spec.visible, self.spec.mask_size
-        self._branch_starts = np.cumsum((0, *self.layout.branches))[:-1]
+        self._branch_starts = branch_starts(self.layout.branches)
         self._float_leaves = {
             index: join("observation", path)
             for index, (path, leaf) in enumerate(leaves(self._visible).items())

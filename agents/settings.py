@@ -13,7 +13,7 @@ Activation = Literal["tanh", "relu", "swish", "elu", "gelu", "leaky_relu"]
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Settings):
-    """Settings that default to None are chosen from the spec, and recorded with the run."""
+    """Settings that default to None or auto are chosen from the spec, and recorded with the run."""
 
     learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 3e-4
     """Adam's step size. In Python it may be an optax schedule over gradient steps."""
@@ -33,8 +33,8 @@ class AgentSettings(Settings):
     """Widths of the critic's hidden layers."""
     activation: Activation | Callable[..., Any] = "tanh"
     """The activation of the hidden layers."""
-    layer_norm: Literal["none", "critic", "both"] = "none"
-    """Which sides have LayerNorm in their hidden layers."""
+    layer_norm: Literal["auto", "none", "critic", "both"] = "auto"
+    """Which sides have LayerNorm in their hidden layers; auto lets the agent choose."""
     residual: bool = False
     """Make the hidden layers residual blocks with LayerNorm."""
     encoder: Any = None

@@ -23,10 +23,10 @@ def main(arguments: list[str]) -> None:
     flags = parser.read(arguments)
 
     from ..training.config import build_settings
-    from ..training.devices import prepare_jax
     from ..training.evaluation import evaluate
     from ..training.folder import read_config
     from ..training.loading import load
+    from ..training.runtime import prepare_jax
 
     prepare_jax()
     policy = load(flags["folder"], flags.get("agent"), best="best" in flags)

@@ -11,7 +11,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--engine", choices=("sentis", "barracuda"), help="Unity's engine; buffer sensors need it"
     )
-    parser.add_argument("--sample", action="store_true", help="draw actions, as in training")
+    parser.add_argument("--sample", action="store_true", help="add the output sampled_action")
     parser.add_argument(
         "--no-check", dest="check", action="store_false", help="write the file without testing it"
     )

@@ -1,5 +1,6 @@
 """`matinee train`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,10 @@ def main(arguments: list[str]) -> None:
     from ..training.folder import new_folder
     from ..training.run import launch
 
-    if config.get("out") is None:
-        config["out"] = new_folder(
-            kind.__name__.removesuffix("Settings").lower(), str(config["env"])
-        )
-    show_results(launch(*build_run(config, agent)))
+    agent, env, settings = build_run(config, agent)
+    name = kind.__name__.removesuffix("Settings").lower()
+    settings = dataclasses.replace(settings, out=settings.out or new_folder(name, str(env)))
+    show_results(launch(agent, env, settings))
 
 
 def show_results(result: Any) -> None:

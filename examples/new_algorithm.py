@@ -6,6 +6,7 @@ It defines `learn`, and so has every space, seeds, devices, resume and export. F
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import jax.numpy as jnp
 
@@ -13,12 +14,13 @@ import matinee
 from matinee.agents import Agent, Loss, generalized_advantages, repeat
 from matinee.networks.actor_critic import next_memory
 from matinee.utils.axes import moments, shares
+from matinee.utils.settings import SWEEPABLE
 
 
 @dataclass(frozen=True, kw_only=True)
 class AWR(Agent):
-    learning_rate: float = 3e-3
-    temperature: float = 1.0
+    learning_rate: Annotated[float, SWEEPABLE] = 3e-3
+    temperature: Annotated[float, SWEEPABLE] = 1.0
     """Lower values imitate only the best actions."""
     epochs: int = 8
     """Gradient steps on each rollout."""

@@ -9,7 +9,7 @@ import numpy as np
 from ..envs.unity.versions import Engine
 from ..utils.errors import MatineeError, require
 from ..utils.specs import EnvSpec
-from .behaviour import VERSION, Behaviour, check_engine
+from .contract import VERSION, Contract, check_engine
 from .operators import operator_faults, stored_values
 from .runtime import runner
 
@@ -28,7 +28,7 @@ def unity_faults(
     check_engine(engine)
     if isinstance(model, str | os.PathLike):
         model = _load(model)
-    graph, behaviour = model.graph, Behaviour.of(spec)
+    graph, contract = model.graph, Contract.of(spec)
     if any(tensor.external_data for tensor in graph.initializer):
         return ["Some weights lie outside the file."]
     stored = stored_values(graph)
@@ -37,11 +37,11 @@ def unity_faults(
         return faults
     memory = int(outputs["memory_size"].item())
     inputs = {port.name: port.type.tensor_type for port in graph.input if port.name not in stored}
-    wanted = _wanted_outputs(behaviour, memory, set(outputs), deterministic)
+    wanted = _wanted_outputs(contract, memory, set(outputs), deterministic)
     faults = [
-        *_action_faults(outputs, behaviour),
+        *_action_faults(outputs, contract),
         *(f"The output {name} is missing." for name in wanted if name not in outputs),
-        *_input_faults(inputs, behaviour, memory),
+        *_input_faults(inputs, contract, memory),
         *operator_faults(model, stored, engine),
     ]
     try:
@@ -82,9 +82,9 @@ def _header_faults(outputs: dict[str, Any]) -> Iterator[str]:
         yield "The memory_size is negative."
 
 
-def _action_faults(outputs: dict[str, Any], behaviour: Behaviour) -> Iterator[str]:
-    continuous = [behaviour.continuous] if behaviour.continuous else []
-    for kind, sizes, rank in (("continuous", continuous, 1), ("discrete", behaviour.branches, 2)):
+def _action_faults(outputs: dict[str, Any], contract: Contract) -> Iterator[str]:
+    continuous = [contract.continuous] if contract.continuous else []
+    for kind, sizes, rank in (("continuous", continuous, 1), ("discrete", contract.branches, 2)):
         name = f"{kind}_action_output_shape"
         if not sizes:
             if any(output.endswith(f"{kind}_actions") for output in outputs):
@@ -96,12 +96,12 @@ def _action_faults(outputs: dict[str, Any], behaviour: Behaviour) -> Iterator[st
 
 
 def _wanted_outputs(
-    behaviour: Behaviour, memory: int, present: set[str], deterministic: bool
+    contract: Contract, memory: int, present: set[str], deterministic: bool
 ) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The type and the shape, less the batch, of each output that Unity would fetch."""
     actions: dict[str, tuple[str, tuple[int, ...]]] = {
-        "continuous_actions": ("float32", (behaviour.continuous,)),
-        "discrete_actions": ("int64", (len(behaviour.branches),)),
+        "continuous_actions": ("float32", (contract.continuous,)),
+        "discrete_actions": ("int64", (len(contract.branches),)),
     }
     wanted = {name: port for name, port in actions.items() if port[1] != (0,)}
     twins = {f"deterministic_{name}": port for name, port in wanted.items()}
@@ -113,14 +113,14 @@ def _shape(port: Any) -> tuple[int | None, ...]:
     return tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in port.shape.dim)
 
 
-def _input_faults(inputs: dict[str, Any], behaviour: Behaviour, memory: int) -> Iterator[str]:
-    wanted = {f"obs_{index}": shape for index, shape in enumerate(behaviour.sensors)}
-    if behaviour.branches:
-        wanted["action_masks"] = (sum(behaviour.branches),)
+def _input_faults(inputs: dict[str, Any], contract: Contract, memory: int) -> Iterator[str]:
+    wanted = {f"obs_{index}": shape for index, shape in enumerate(contract.sensors)}
+    if contract.branches:
+        wanted["action_masks"] = (sum(contract.branches),)
     if memory:
         wanted["recurrent_in"] = (1, memory)
     if "prev_action" in inputs:
-        wanted["prev_action"] = (len(behaviour.branches),)
+        wanted["prev_action"] = (len(contract.branches),)
     for name in inputs:
         if name not in wanted and name not in _OPTIONAL_INPUTS:
             yield f"Unity has nothing to feed to the input {name}."

@@ -2,17 +2,17 @@
 
 import dataclasses
 import os
-import uuid
 from pathlib import Path
 
 import jax
 
 from ..agents.policy import Policy
 from ..envs.unity.versions import Engine
+from ..training.folder import replacing, writing
 from ..utils.errors import MatineeError
 from .agreement import check_agreement
-from .behaviour import check_engine
 from .checker import unity_faults
+from .contract import check_engine
 from .forms import Form, GenericForm
 from .unity import UnityForm
 
@@ -66,17 +66,6 @@ def _in_float32(policy: Policy) -> Policy:
 
 
 def _replace(path: Path, data: bytes) -> Path:
-    """Atomically, so that a game or a crash never finds half a file."""
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise MatineeError(
-            f"Cannot write {path}: {error.strerror}. Choose another path."
-        ) from error
+    with replacing(path) as draft, writing(path):
+        draft.write_bytes(data)
     return path

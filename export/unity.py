@@ -12,7 +12,7 @@ from ..envs.unity.versions import Engine
 from ..utils.errors import MatineeError
 from ..utils.specs import Image, Leaf, Real, leaves, map_leaves
 from ..utils.trees import batch_concat
-from .behaviour import VERSION, Behaviour, sensor_leaves
+from .contract import VERSION, Contract, sensor_leaves
 from .forms import Inputs, Outputs, likeliest, sampled
 from .lowering import Port, lower
 from .nodes import cast, constant
@@ -28,9 +28,9 @@ class UnityForm:
 
     def __init__(self, policy: Policy, engine: Engine | None) -> None:
         self.policy, self.engine, self.spec = policy, engine, policy.spec
-        self.behaviour = Behaviour.of(self.spec)
+        self.contract = Contract.of(self.spec)
         self.names = {path: f"obs_{i}" for i, path in enumerate(sensor_leaves(self.spec))}
-        self.ports = dict(zip(self.names.values(), map(Port, self.behaviour.sensors), strict=True))
+        self.ports = dict(zip(self.names.values(), map(Port, self.contract.sensors), strict=True))
         used = [self.ports[self.names[path]] for path in leaves(self.spec.visible)]
         if engine is None and any(len(port.shape) == 2 for port in used):
             raise MatineeError(
@@ -39,19 +39,19 @@ class UnityForm:
                 "(--engine on the command line): 'barracuda' for com.unity.ml-agents 2.x, or "
                 "'sentis' for 3.0 and later."
             )
-        self.takes_mask = bool(self.behaviour.branches)
+        self.takes_mask = bool(self.contract.branches)
         if self.takes_mask:
-            self.ports["action_masks"] = Port((sum(self.behaviour.branches),))
+            self.ports["action_masks"] = Port((sum(self.contract.branches),))
         if policy.memory_size:
             self.ports["recurrent_in"] = Port((1, policy.memory_size))
 
     def build(self) -> Any:
         inputs, results = lower(self._act, self.ports)
         facts: dict[str, Any] = {"version_number": VERSION, "memory_size": self.policy.memory_size}
-        if self.behaviour.continuous:
-            facts["continuous_action_output_shape"] = self.behaviour.continuous
-        if self.behaviour.branches:
-            facts["discrete_action_output_shape"] = self.behaviour.branches
+        if self.contract.continuous:
+            facts["continuous_action_output_shape"] = self.contract.continuous
+        if self.contract.branches:
+            facts["discrete_action_output_shape"] = self.contract.branches
         outputs = {name: constant([value]) for name, value in facts.items()}
         for name, node in results.items():
             outputs[name] = cast(node, np.int64) if "discrete" in name else node
@@ -109,10 +109,10 @@ class UnityForm:
                 leaves(self.policy.layout.to_environment(action)),
                 leaves(self.spec.action),
             )
-            if self.behaviour.continuous:
+            if self.contract.continuous:
                 reals = [values[path] for path, leaf in specs.items() if isinstance(leaf, Real)]
                 results[f"{prefix}continuous_actions"] = batch_concat(reals)
-            if self.behaviour.branches:
+            if self.contract.branches:
                 results[f"{prefix}discrete_actions"] = action.discrete
         return results
 

@@ -10,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..utils.actions import ActionLayout
-from ..utils.specs import Entities, EnvSpec, Image, Tree, find, leaves, without
+from ..utils.specs import EnvSpec, Tree, leaves, without, zeros
 from ..utils.trees import merge_axes
 from .catalogue import modules_by_prefix
 from .distributions import Hybrid, spread
@@ -21,7 +22,7 @@ from .heads import HybridHead, ValueHead
 from .images import ImageEncoder
 from .memory import Memory
 from .mlp import MLP
-from .observation import ObservationEncoder
+from .observation import ObservationEncoder, served_paths
 
 Side = Literal["actor", "critic"]
 SIDES: tuple[Side, ...] = ("actor", "critic")
@@ -62,6 +63,13 @@ class ActorCritic(nn.Module):
     @property
     def layout(self) -> ActionLayout:
         return ActionLayout(self.spec)
+
+    @nn.nowrap
+    def blank_inputs(self, *batch: int) -> tuple[Tree, np.ndarray, np.ndarray]:
+        """An observation of zeros, a mask that allows everything, and an episode's first memory."""
+        memory = np.zeros((*batch, 2 * self.memory_size), np.float32)
+        mask = np.ones((*batch, self.spec.mask_size), bool)
+        return zeros(self.spec.observation, *batch), mask, memory
 
     def setup(self) -> None:
         spec, paths = self.spec, set(leaves(self.spec.observation))
@@ -185,12 +193,10 @@ def _split_encoder(encoder: Any, width: int, spec: EnvSpec) -> tuple[Any, Any]:
     An encoder of images or entities serves those wherever they are. Any other module gets the
     visible leaves under its path, or the privileged ones if there are no others.
     """
-    specs, visible, hidden = leaves(spec.observation), {}, {}
+    visible, hidden = {}, {}
     for prefix, module in modules_by_prefix(encoder, width).items():
-        paths = find(spec.observation, [prefix], "observation")
-        if by_kind := isinstance(module, ImageEncoder | EntityEncoder):
-            kind = Image if isinstance(module, ImageEncoder) else Entities
-            paths = tuple(path for path in paths if isinstance(specs[path], kind))
+        paths = served_paths(module, spec.observation, prefix)
+        by_kind = isinstance(module, ImageEncoder | EntityEncoder)
         is_hidden = [path in spec.privileged for path in paths]
         if not paths or not all(is_hidden):
             visible[prefix] = module

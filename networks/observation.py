@@ -106,21 +106,27 @@ class ObservationEncoder(nn.Module):
         return batch_concat(parts)
 
 
+def served_paths(module: nn.Module, spec: Tree, prefix: str) -> tuple[str, ...]:
+    """The leaves under `prefix`; for an encoder of images or entities, those of its kind."""
+    paths = find(spec, [prefix], "observation")
+    if not isinstance(module, ImageEncoder | EntityEncoder):
+        return paths
+    kind, specs = Image if isinstance(module, ImageEncoder) else Entities, leaves(spec)
+    return tuple(path for path in paths if isinstance(specs[path], kind))
+
+
 def _jobs(spec: Tree, modules: Mapping[str, nn.Module], width: int) -> list[_Job]:
     """Which module encodes which leaves: first the given ones, then the defaults."""
-    specs, jobs = leaves(spec), []
-    free = dict(specs)
+    free, jobs = leaves(spec), []
     for prefix, module in modules.items():
-        paths = find(spec, [prefix], "observation")
-        if isinstance(module, ImageEncoder | EntityEncoder):
-            kind = Image if isinstance(module, ImageEncoder) else Entities
-            paths = tuple(path for path in paths if isinstance(specs[path], kind))
-            if not paths:
-                raise MatineeError(
-                    f"{type(module).__name__} encodes {kind.__name__} leaves, but "
-                    f"{repr(prefix) if prefix else 'the observation'} has none. The observation "
-                    f"is {spec}. Declare the leaf as {kind.__name__}, or choose another encoder."
-                )
+        paths = served_paths(module, spec, prefix)
+        if not paths and isinstance(module, ImageEncoder | EntityEncoder):
+            kind = "Image" if isinstance(module, ImageEncoder) else "Entities"
+            raise MatineeError(
+                f"{type(module).__name__} encodes {kind} leaves, but "
+                f"{repr(prefix) if prefix else 'the observation'} has none. The observation "
+                f"is {spec}. Declare the leaf as {kind}, or choose another encoder."
+            )
         if isinstance(module, MLP) and paths != (prefix,):
             raise MatineeError(
                 f"An MLP takes one array, not the leaves {', '.join(paths)}. Give it one path, "

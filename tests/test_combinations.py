@@ -35,7 +35,7 @@ ALL_SPACES = spaces.Dict(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
-def test_p11_p20_every_space_serves_as_observation_and_as_action(name, tmp_path):
+def test_every_space_serves_as_observation_and_as_action(name, tmp_path):
     # The environment raises on any action outside its space.
     run = matinee.train(
         AGENTS[name],
@@ -56,7 +56,7 @@ def test_p11_p20_every_space_serves_as_observation_and_as_action(name, tmp_path)
 
 
 @pytest.mark.parametrize("source", ["info", "method"])
-def test_p13_nothing_illegal_reaches_a_host_environment(source):
+def test_nothing_illegal_reaches_a_host_environment(source):
     run = matinee.train(AGENTS["sac"], lambda: gym_toys.Masked(source), 64, num_envs=2, quiet=True)
     assert run.metrics[-1]["eval_length"] == 3
 

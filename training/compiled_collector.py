@@ -33,7 +33,7 @@ class Report(NamedTuple):
 
 
 def start_lanes(env: CompiledLanes, state: State, key: jax.Array, num_envs: int) -> Lanes:
-    memory = jnp.zeros((num_envs, 2 * state.model.network.memory_size))
+    memory = jnp.asarray(state.model.network.blank_inputs(num_envs)[2])
     so_far = jnp.zeros(num_envs), jnp.zeros(num_envs, jnp.int32)
     return Lanes(*env.reset(lane_keys(key, num_envs)), memory, *so_far)
 

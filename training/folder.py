@@ -125,14 +125,25 @@ def record_versions(folder: Path, step: int, devices: Sequence[Any]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step, so that it is never seen half written."""
-    draft = path.with_name(f".{path.name}.draft")
+    with replacing(path) as draft, writing(path):
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which then replaces `path` in one step, if all has gone well."""
+    draft = path.with_name(f".draft-{path.name}")
     with writing(path):
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        with writing(path):
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..utils.errors import MatineeError
-from ..utils.specs import MASK, Tree, zeros
+from ..utils.specs import MASK, Tree
 from ..utils.trees import count_bytes, named_leaves
 from .devices import free_bytes
 from .engine import Engine
@@ -23,10 +23,7 @@ def check_memory(engine: Engine) -> None:
     available = free_bytes(jax.local_devices()[0]) * (
         jax.process_count() if is_cpu else len(devices)
     )
-    row = (
-        count_bytes(zeros(engine.spec.observation))
-        + 4 * engine.shapes.state.model.network.memory_size * 2
-    )
+    row = count_bytes(engine.shapes.state.model.network.blank_inputs())
     runs = len(engine.members)
     replay = runs * count_bytes(engine.shapes.replay)
     rollout = runs * engine.block_steps * (row + 32) * _COPIES_OF_ROLLOUT

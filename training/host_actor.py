@@ -9,7 +9,7 @@ import numpy as np
 
 from ..agents.agent import Agent, State
 from ..utils.actions import Action
-from ..utils.specs import Tree, has_images, zeros
+from ..utils.specs import Tree, has_images
 from ..utils.trees import count_bytes, merge_axes
 from .keys import COLLECT, key_for, lane_keys
 from .packing import Packing
@@ -45,9 +45,7 @@ class HostActor:
         weights: tuple[State, dict] = _for_acting(state), {}
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[bool(seeds) :], x.dtype), weights)
         noise = jax.eval_shape(lambda s: agent.noise(s, jax.random.key(0), lanes), one[0])
-        memory = np.zeros((lanes, 2 * network.memory_size), np.float32)
-        mask = np.zeros((lanes, spec.mask_size), bool)
-        example = Inputs(zeros(spec.observation, lanes), mask, memory, noise)
+        example = Inputs(*network.blank_inputs(lanes), noise)
         leaves, self._inputs = jax.tree.flatten(example)
         # Images travel as they are: widening them to words would cost more than a further array.
         self._loose = {i: x for i, x in enumerate(leaves) if x.dtype == np.uint8}

@@ -1,20 +1,27 @@
 """Environments outside JAX: a Python collector, and one compiled call per learning phase."""
 
+import contextlib
+import dataclasses
+import operator
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..agents.agent import Agent
+from ..agents.agent import Agent, State
 from ..envs.lanes import HostLanes
 from ..utils.block import Block
 from ..utils.specs import EnvSpec
 from .engine import CARRY, Carry, Engine, Learned
 from .host_collector import HostCollector
 from .machines import gather
-from .placement import BLOCK, COMMON, WHOLE, Placement
+from .placement import BLOCK, COMMON, LANES, WHOLE, Placement
 from .settings import RunSettings
 from .tally import Fault, Tally
+
+_Outcome = tuple[State, list[bool]]  # of a learning phase: the state, and which seeds have failed
 
 
 class BlockEngine(Engine):
@@ -24,9 +31,9 @@ class BlockEngine(Engine):
         self, agent: Agent, spec: EnvSpec, settings: RunSettings, placement: Placement
     ) -> None:
         super().__init__(agent, spec, settings, placement)
-        self._learn = placement.run(
-            self.learn, (CARRY, WHOLE, BLOCK, COMMON, COMMON), (CARRY, WHOLE), donate_argnums=0
-        )
+        parts = WHOLE, WHOLE, LANES, WHOLE, BLOCK, COMMON, COMMON
+        # The weights are not donated, so they can go on acting during the phase.
+        self._learn = placement.run(self._phase, parts, (CARRY, WHOLE), donate_argnums=(1, 2))
 
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:
         # The simulator starts new episodes, which do not continue those in replay.
@@ -35,8 +42,11 @@ class BlockEngine(Engine):
 
     def learn_from(self, block: Block, step: int, tallies: list[Tally]) -> None:
         """One learning phase on this machine's block [T, all seeds' lanes], begun at `step`."""
-        learn = self.host_replay.learn if self.host_replay else self._learn
-        self.carry, learned = learn(self.carry, *self._arguments(block, step))
+        arguments = self._arguments(block, step)
+        if self.host_replay:
+            self.carry, learned = self.host_replay.learn(self.carry, *arguments)
+        else:
+            self.carry, learned = self._learn(*_apart(self.carry), *arguments)
         self.iteration += 1
         learned = Learned(*map(np.asarray, learned))
         for index, tally in enumerate(tallies):
@@ -45,7 +55,10 @@ class BlockEngine(Engine):
     def compile_for(self, carry: Carry, block: Block) -> None:
         """Compile the learning phase for blocks like this one, and learn nothing."""
         if not self.host_replay:
-            self._learn.lower(carry, *self._arguments(block, 0)).compile()
+            self._learn.lower(*_apart(carry), *self._arguments(block, 0)).compile()
+
+    def _phase(self, state: State, optimizer: Any, replay: Any, *rest: Any) -> tuple:
+        return self.phase(Carry(state.replace(optimizer=optimizer), replay, None), *rest)
 
     def _arguments(self, block: Block, step: int) -> tuple:
         if seeds := self.placement.seeds:
@@ -57,6 +70,8 @@ class BlockEngine(Engine):
 
 
 class HostEngine(BlockEngine):
+    """An off-policy agent learns on a second thread, while its weights of before go on acting."""
+
     def __init__(
         self, agent: Agent, env: HostLanes, settings: RunSettings, placement: Placement
     ) -> None:
@@ -68,6 +83,7 @@ class HostEngine(BlockEngine):
         seed, first_lane = placement.stack(self.members).seed, jax.process_index() * env.num_envs
         drop = bool(settings.drop_nonfinite)
         self._collector = HostCollector(agent, env, state, seed, first_lane, drop)
+        self._acting: State | None = None
 
     def advance(
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
@@ -76,22 +92,44 @@ class HostEngine(BlockEngine):
             self.compile_for(
                 self.carry, self._collector.rehearse(self.carry.state, self._member.settings)
             )
-        if jax.process_count() > 1:  # one machine must not leave the others waiting
+        is_alone = jax.process_count() == 1
+        if not is_alone:  # one machine must not leave the others waiting
             should_stop = bool
-        for _ in range(count):
-            collected = self._collector.collect(
-                self.carry.state, self.iteration, self._member.settings, should_stop
-            )
-            if collected is None:
-                break
-            block, latest = collected
-            if jax.process_count() > 1:  # so that all count, schedule and stop alike
-                latest = [self._on_all_machines(tally) for tally in latest]
+
+        def learn(block: Block, latest: list[Tally], earlier: Future[_Outcome]) -> _Outcome:
+            earlier.result()  # raises if that phase did, since this block would leave a gap
             self.learn_from(block, step + tallies[0].steps, latest)
+            steps = max(addition.steps for addition in latest)  # the seeds share one clock
             for tally, addition in zip(tallies, latest, strict=True):
-                tally.absorb(addition)
-            if all(tally.fault for tally in tallies):
-                break
+                tally.absorb(dataclasses.replace(addition, steps=steps))
+            return self.carry.state, [bool(tally.fault) for tally in tallies]
+
+        self._acting = self._acting or self.carry.state
+        phase: Future[_Outcome] = Future()
+        phase.set_result((self.carry.state, [False] * len(tallies)))
+        with ThreadPoolExecutor(1) as learner, contextlib.ExitStack() as ending:
+            ending.callback(lambda: phase.result())
+            for iteration in range(self.iteration, self.iteration + count):
+                collected = self._collector.collect(
+                    self._acting, iteration, self._member.settings, should_stop
+                )
+                if collected is None:
+                    break
+                block, latest = collected
+                if not is_alone:  # so that all count, schedule and stop alike
+                    latest = [self._on_all_machines(tally) for tally in latest]
+                broken = [bool(tally.fault) for tally in latest]
+                if is_alone and self.agent.off_policy:
+                    earlier, phase = phase, learner.submit(learn, block, latest, phase)
+                    self._acting, failed = earlier.result()
+                else:
+                    self._acting, failed = learn(block, latest, phase)
+                if all(map(operator.or_, broken, failed)):
+                    break
+
+    def restore(self, carries: Sequence[Carry], iteration: int) -> None:
+        super().restore(carries, iteration)
+        self._acting = None
 
     def _on_all_machines(self, own: Tally) -> Tally:
         whole, parts = Tally(), gather(vars(own))
@@ -102,3 +140,7 @@ class HostEngine(BlockEngine):
             fault = Fault(field, time * self.num_envs + lane + 1, lane)
             whole.fault = min(whole.fault or fault, fault, key=lambda first: first.after)
         return whole
+
+
+def _apart(carry: Carry) -> tuple:
+    return carry.state.replace(optimizer=None), carry.state.optimizer, carry.replay

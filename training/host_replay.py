@@ -29,10 +29,11 @@ class HostReplay:
         choice, devices = engine.settings.replay_on, engine.placement.devices
         if engine.shapes.replay is None or choice == "device":
             return None
-        can = isinstance(engine.agent, SAC) and not engine.placement.seeds
+        # Here `learn` is taken apart, so one of the user's own would never be called.
+        can = type(engine.agent).learn is SAC.learn and not engine.placement.seeds
         can = can and jax.process_count() == 1
         if choice == "host" and not can:
-            raise MatineeError("replay_on=host is for SAC with one seed on one machine.")
+            raise MatineeError("replay_on=host is for SAC's own learn, one seed and one machine.")
         room = _MOST_OF_DEVICE * len(devices) * free_bytes(jax.local_devices()[0])
         is_too_big = devices[0].platform != "cpu" and count_bytes(engine.shapes.replay) > room
         return cls(engine) if choice == "host" or (can and is_too_big) else None
@@ -43,7 +44,7 @@ class HostReplay:
         self.device = jax.local_devices(backend="cpu")[-1]
         self._draw = jax.jit(self._insert_and_sample, donate_argnums=0)
         parts = WHOLE, WHOLE, BLOCK, _BATCHES, COMMON, COMMON
-        self._update = engine.placement.run(self._learn, parts, WHOLE, donate_argnums=0)
+        self._update = engine.placement.run(self._learn, parts, WHOLE)
 
     def create(self) -> Any:
         member = jax.device_put(self._engine.members[0], self.device)

@@ -18,13 +18,14 @@ from ..utils.settings import SWEEPABLE, check, hints
 from . import machines
 from .compiled_engine import CompiledEngine
 from .config import build_run, describe_run
-from .devices import prepare_jax, resolve
+from .devices import resolve
 from .engine import Engine
 from .evaluation import open_evaluator
 from .folder import read_config, refuse_taken
 from .host_engine import HostEngine
 from .logs import Row
 from .opening import open_session
+from .runtime import prepare_jax
 from .settings import CHANGEABLE, RunSettings
 
 

@@ -126,7 +126,12 @@ class Session:
             ):
                 errors[index] = error
         self._fail(errors, is_sound)
-        if self.take_over and self.clock.step:
+        if self.clock.step:
+            self.begin_writing()
+
+    def begin_writing(self) -> None:
+        """Replace the folder's earlier run, if that is still to do."""
+        if self.take_over:
             self.take_over()
             self.take_over = None
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.errors import MatineeError, require
-from .folder import writing
+from .folder import replacing
 
 _FRAMES_PER_SECOND = 25
 
@@ -25,13 +25,5 @@ def recording(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     if suffix == ".mp4":
         require("imageio_ffmpeg", "video")
         options = {"fps": _FRAMES_PER_SECOND, "macro_block_size": 2}
-    draft = path.with_name(f".draft-{path.stem}{suffix}")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with imageio.get_writer(draft, **options) as writer:
-            yield writer.append_data
-        with writing(path):
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft, imageio.get_writer(draft, **options) as writer:
+        yield writer.append_data

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -37,8 +37,6 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PPO(PPOSettings, Agent):
-    """`state.extra` holds the running statistics of returns."""
-
     @classmethod
     def classic(cls, **settings: Any) -> Self:
         """The published algorithm, with the paper's settings for continuous control."""
@@ -67,7 +65,13 @@ class PPO(PPOSettings, Agent):
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         rollout = self.rollout or max(2048 // num_envs, 32)
         items = num_envs * -(-rollout // self._length)
-        agent = self.with_defaults(rollout=rollout, minibatches=min(8, items))
+        agent = self.with_defaults(
+            rollout=rollout,
+            minibatches=min(8, items),
+            epochs=4 if has_images(spec) else 8,
+            # An encoder's features grow as it learns, and would saturate the layers after it.
+            layer_norm="both" if has_images(spec) else "none",
+        )
         if agent.minibatches and agent.minibatches > items:
             raise MatineeError(
                 f"The setting minibatches cannot be {agent.minibatches}: {num_envs} environments "
@@ -82,8 +86,8 @@ class PPO(PPOSettings, Agent):
         network = super().network(spec)
         return network.clone(initial_std=self.initial_std, action_scale=self.action_scale)
 
-    def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
-        return super().init(spec, key, num_envs).replace(extra=RunningStatistics.init(0.0))
+    def init_model(self, spec: EnvSpec, key: jax.Array) -> Model:
+        return replace(super().init_model(spec, key), returns=RunningStatistics.init(0.0))
 
     def act(
         self, state: State, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array
@@ -102,16 +106,19 @@ class PPO(PPOSettings, Agent):
     def learn(
         self, state: State, block: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
     ) -> tuple[State, Metrics]:
-        assert self.minibatches, "Call agent.resolve(spec, num_envs) first."
+        returns = state.model.returns
+        assert returns and self.epochs and self.minibatches, (
+            "Call agent.resolve(spec, num_envs) first."
+        )
         weight = shares(block.valid, axis)
-        value, next_value = state.extra.denormalize(jnp.stack(_values(state.model, block)))
+        value, next_value = returns.denormalize(jnp.stack(_values(state.model, block)))
         discount = self.gamma * block.discount
         advantage = generalized_advantages(
             block.reward, discount, block.cut, block.valid, value, next_value, self.gae_lambda
         )
         target = value + advantage
         if self.normalize_returns:
-            state = state.replace(extra=state.extra.update(target, block.valid, axis))
+            returns = returns.update(target, block.valid, axis)
         if self.normalize_advantages:
             mean, variance = moments(advantage, weight, axis)
             advantage = (advantage - mean) * jax.lax.rsqrt(variance + 1e-16)
@@ -124,7 +131,7 @@ class PPO(PPOSettings, Agent):
             action=block.action,
             log_prob=block.extras["log_prob"],
             advantage=advantage,
-            target=state.extra.normalize(target),
+            target=returns.normalize(target),
             weight=weight * self.minibatches,
         )
         sequences = as_sequences(rows, min(self._length, len(weight)), self.minibatches)
@@ -149,9 +156,8 @@ class PPO(PPOSettings, Agent):
         metrics |= self.rate_metric(state, progress)
         metrics["value"] = total((weight * value).sum(), axis)
         # Last, so that the update normalised exactly as the rollout did.
-        return state.replace(
-            model=state.model.observe(block.observation, block.valid, axis)
-        ), metrics
+        model = state.model.observe(block.observation, block.valid, axis)
+        return state.replace(model=replace(model, returns=returns)), metrics
 
     def loss(self, model: Model, batch: Batch, key: jax.Array, progress: Any) -> Loss:
         load = batch.load if self.memory else None

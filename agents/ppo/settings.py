@@ -13,11 +13,12 @@ class PPOSettings(AgentSettings):
     learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 1e-3
     schedule: Schedule = "linear"
     max_grad_norm: Annotated[Positive | None, SWEEPABLE] = 0.5
-    epochs: Count = 8
-    """Passes over each rollout."""
+    gamma: Annotated[Fraction, SWEEPABLE] = 0.995
+    epochs: Count | None = None
+    """Passes over each rollout. By default 8, or 4 with images."""
     minibatches: Count | None = None
     """Gradient steps per pass."""
-    gae_lambda: Annotated[Fraction, SWEEPABLE] = 0.95
+    gae_lambda: Annotated[Fraction, SWEEPABLE] = 0.97
     """The weight of longer returns in the advantage."""
     clip: Annotated[Positive, SWEEPABLE] = 0.2
     """How far the probability ratio may leave 1 before it stops paying."""

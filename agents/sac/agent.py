@@ -19,7 +19,7 @@ from ...networks.distributions import Hybrid, branch_sums, draw_noise, one_hot
 from ...utils.actions import Action
 from ...utils.axes import Axis, device_count, own_part, shares, total
 from ...utils.block import Block
-from ...utils.specs import EnvSpec, Tree, has_images, zeros
+from ...utils.specs import EnvSpec, Tree, branch_sizes, has_images
 from ...utils.statistics import observation_metrics
 from ...utils.trees import take
 from ..agent import Agent, Loss, Metrics, State, repeat
@@ -38,6 +38,8 @@ class Extra(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SAC(SACSettings, Agent):
+    off_policy = True
+
     @classmethod
     def classic(cls, **settings: Any) -> Self:
         """The published algorithm, with the paper's settings."""
@@ -64,8 +66,12 @@ class SAC(SACSettings, Agent):
         return 16 if wide else 4
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
+        is_slow_to_learn = has_images(spec) or self.memory or branch_sizes(spec.action)
         return self.with_defaults(
+            # Longer targets spread rewards sooner, but hold on to the gait that replay recorded.
+            n_step=3 if is_slow_to_learn else 1,
             rollout=1,
+            layer_norm="critic",
             batch=64 if has_images(spec) else 256,
             capacity=100_000 if has_images(spec) or self.memory else 1_000_000,
         )
@@ -87,9 +93,7 @@ class SAC(SACSettings, Agent):
         state = super().init(spec, key, num_envs)
         layout, number, flag = state.model.layout, jnp.float32(0), jnp.bool_(False)
         row = Block(
-            observation=zeros(spec.observation),
-            mask=jnp.zeros(spec.mask_size, bool),
-            memory=jnp.zeros(2 * state.model.network.memory_size),
+            *state.model.network.blank_inputs(),
             action=Action(jnp.zeros(layout.dimensions), jnp.zeros(len(layout.branches), jnp.int32)),
             extras=None,
             reward=number,
@@ -161,7 +165,7 @@ class SAC(SACSettings, Agent):
 
     def sample(self, replay: Replay, key: jax.Array, axis: Axis = None) -> Block:
         """This device's windows for one update."""
-        assert self.batch, "Call agent.resolve(spec, num_envs) first."
+        assert self.batch and self.n_step, "Call agent.resolve(spec, num_envs) first."
         if axis is not None:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis))
         before, length = (self.burn_in, self.sequence) if self.memory else (0, 1)
@@ -177,6 +181,7 @@ class SAC(SACSettings, Agent):
         self, state: State, windows: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
     ) -> tuple[State, Metrics]:
         """One gradient step for critics, actor and temperatures together, then for the targets."""
+        assert self.n_step, "Call agent.resolve(spec, num_envs) first."
         before = self.burn_in if self.memory else 0
         learned = slice(before, len(windows.reward) - self.n_step + 1)
         reward, discount, cut = take(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from annotated_types import Interval
 
@@ -16,7 +16,6 @@ class SACSettings(AgentSettings):
     schedule: Schedule = "linear"
     hidden: tuple[Count, ...] = (128, 128)
     activation: Activation | Callable[..., Any] = "relu"
-    layer_norm: Literal["none", "critic", "both"] = "critic"
     batch: Count | None = None
     """Transitions per gradient step."""
     updates_per_step: Positive = 0.5
@@ -27,11 +26,12 @@ class SACSettings(AgentSettings):
     """Act uniformly at random during the warm-up, instead of with the policy."""
     capacity: Count | None = None
     """Transitions that replay holds. By default 1M, or 100k with images or memory."""
-    n_step: Count = 3
-    """Rewards that a target sums before it bootstraps."""
+    n_step: Count | None = None
+    """Rewards that a target sums before it bootstraps. By default 3, but 1 for continuous actions
+    without images or memory."""
     burn_in: Whole = 8
     """With memory: steps that only warm up the state before each replayed sequence."""
-    tau: Annotated[Fraction, SWEEPABLE] = 0.01
+    tau: Annotated[Fraction, SWEEPABLE] = 0.02
     """How far the target critics move towards the critics in each gradient step."""
     initial_temperature: Annotated[Positive, SWEEPABLE] = 0.1
     """The first weight of the entropy; it is learned from there."""

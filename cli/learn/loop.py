@@ -7,8 +7,8 @@ import jax
 
 from ...envs.unity import GameQuit, Records, UnityEnv, WaitInterrupted
 from ...training.checkpoints import import_early
-from ...training.devices import prepare_jax
 from ...training.interrupts import Interrupts
+from ...training.runtime import prepare_jax
 from .parameters import Lessons
 from .results import Results
 from .sections import Config

@@ -43,8 +43,11 @@ class Results:
             self._check_vacancy()
 
     def lessons(self) -> dict[str, int]:
-        """The lesson numbers at which to start."""
-        status = _status(self.folder) if self.continues else {}
+        """The lesson numbers at which to start. Without a checkpoint, a run starts over."""
+        is_saved = any(
+            files.saved_steps(path) for path in self.folder.glob(f"*/{files.CHECKPOINTS}")
+        )
+        status = _status(self.folder) if self.continues and is_saved else {}
         return {name: x["lesson_num"] for name, x in status.items() if "lesson_num" in x}
 
     def occupy(self, stack: contextlib.ExitStack) -> None:
@@ -87,6 +90,9 @@ class Results:
 
     def initial_weights(self, name: str, behavior: Behavior) -> Path | None:
         """The run folder that a behaviour takes its first weights from."""
+        if self._settings.resume and (self.folder / name / files.CONFIG).exists():
+            recorded = files.read_config(self.folder / name).get("init_from")
+            return Path(recorded) if recorded and not self._settings.inference else None
         if behavior.init_path and not self.continues:
             return Path(behavior.init_path)
         return self._source and self._source / name

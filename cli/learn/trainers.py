@@ -96,9 +96,7 @@ class Trainer:
     @contextlib.contextmanager
     def saving(self) -> Iterator[Self]:
         """Leave a checkpoint and the final model, after an error too unless it was divergence."""
-        if self.session.take_over:  # all behaviours replace the earlier run together
-            self.session.take_over()
-            self.session.take_over = None
+        self.session.begin_writing()  # all behaviours replace the earlier run together
         try:
             with self.session.saving_on_error():
                 yield self

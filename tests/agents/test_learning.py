@@ -61,7 +61,7 @@ def all_legal(blocks):
     ],
     ids=["ppo", "sac"],
 )
-def test_p1_only_termination_removes_the_bootstrap(agent, iterations):
+def test_only_termination_removes_the_bootstrap(agent, iterations):
     model = (
         Loop(dataclasses.replace(agent, gamma=0.9, hidden=()), Endings()).run(iterations)[0].model
     )
@@ -89,7 +89,7 @@ def sac_run():
 
 
 @pytest.mark.parametrize("run", ["ppo_run", "sac_run"])
-def test_p13_hybrid_actions_are_learned_and_always_legal(run, request):
+def test_hybrid_actions_are_learned_and_always_legal(run, request):
     _, blocks, _ = request.getfixturevalue(run)
     assert all_legal(blocks)
     assert blocks.reward[:1].mean() < 0.3
@@ -105,14 +105,14 @@ def test_observation_metrics_of_scalar_and_vector_leaves(run, request):
     assert set(state.model.statistics.mean) == {"vel", "hp"}  # P20: none for the category
 
 
-def test_p10_warm_up_is_uniform_on_the_policys_scale(sac_run):
+def test_warm_up_is_uniform_on_the_policys_scale(sac_run):
     stored = sac_run[1].action.continuous
     assert np.abs(stored).max() <= 1
     quartiles = np.quantile(stored[:1000], [0.25, 0.5, 0.75])
     np.testing.assert_allclose(quartiles, [-0.5, 0, 0.5], atol=0.04)
 
 
-def test_p14_temperatures_level_off_at_reachable_targets(sac_run):
+def test_temperatures_level_off_at_reachable_targets(sac_run):
     metrics = sac_run[2]
     temperature = metrics["discrete_temperature"]
     assert temperature[-200:].mean() == pytest.approx(temperature[-400:-200].mean(), rel=0.25)
@@ -144,7 +144,7 @@ class Rising(TwoLegal):
 
 
 @pytest.mark.parametrize("memory", [None, "lstm"])
-def test_p17_p13_the_ratio_is_one_while_the_weights_stand_still(memory):
+def test_the_ratio_is_one_while_the_weights_stand_still(memory):
     class Sharp(WatchedPPO):
         def init_model(self, spec, key):
             model = super().init_model(spec, key)

@@ -37,7 +37,7 @@ def pairs(block):
     )
 
 
-def test_p24_every_pair_really_happened_and_none_is_lost():
+def test_every_pair_really_happened_and_none_is_lost():
     rows = history(np.arange(20)[:, None] % 3 == 2)
     replay = empty(rows, 8, 1)
     for t in range(20):
@@ -84,7 +84,7 @@ def test_an_interruption_makes_no_false_pair():
 
 
 @pytest.mark.parametrize("capacity", [10_000, 1_000_000])
-def test_p25_an_insert_writes_in_place(capacity):
+def test_an_insert_writes_in_place(capacity):
     row = history(np.zeros((1, 1), bool))
     replay = jax.eval_shape(lambda: empty(row, capacity, 1))
     memory = jax.jit(Replay.insert, donate_argnums=0).lower(replay, row).compile().memory_analysis()

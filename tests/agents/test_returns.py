@@ -17,7 +17,7 @@ def marks(seed):
     return reward, np.float32(0.9 * ~terminated), cut, valid, value, next_value
 
 
-def test_p1_no_reward_crosses_an_ending():
+def test_no_reward_crosses_an_ending():
     reward, discount = np.float32([1, 1, 100]), np.float32([0.9, 0.9, 0.9])
     cut, zeros = np.array([False, True, False]), np.zeros(3, np.float32)
     next_value = np.float32([0, 10, 0])

@@ -74,7 +74,7 @@ def test_every_successor_is_valued_with_the_memory_that_led_to_it(memory):
     np.testing.assert_allclose(next_value[bootstraps], expected[1][bootstraps], atol=1e-5)
 
 
-def test_p13_the_sac_target_uses_the_next_mask():
+def test_the_sac_target_uses_the_next_mask():
     class Reporting(SAC):
         def critic_loss(self, q, target):
             return super().critic_loss(q, target)[0], {"target": target}
@@ -127,7 +127,7 @@ def test_the_expected_q_equals_a_sum_over_all_joint_actions():
     np.testing.assert_array_equal(*both)
 
 
-def test_p19_four_forms_of_one_picture_are_encoded_alike():
+def test_four_forms_of_one_picture_are_encoded_alike():
     pixels = np.random.default_rng(0).integers(256, size=(1, 60, 60, 3), dtype=np.uint8)
     encoded = []
     for scaled, first in itertools.product([False, True], repeat=2):

@@ -78,7 +78,7 @@ def test_a_run_with_code_needs_it_again(command, tmp_path):
     assert command("eval a --episodes 2 --agent own_agent:Own")[0] == 0
 
 
-def test_p34_exponents_are_numbers_and_flags_override_the_file(launched, tmp_path):
+def test_exponents_are_numbers_and_flags_override_the_file(launched, tmp_path):
     text = (
         "agent: sac\nenv: Pendulum-v1\nlearning_rate: 3e-4\nsteps: 1e6\ngamma: 0.5\nquiet: true\n"
     )

@@ -182,6 +182,19 @@ def test_stopping_saves_and_resuming_continues(learn, first, monkeypatch):
     assert (folder / "Echo/Echo-2000.onnx").exists()
 
 
+def test_a_run_killed_before_its_first_checkpoint_starts_over_as_it_began(learn, first):
+    folder = learn.results / "killed"
+    learn("--run-id killed --initialize-from first", steps=1200)
+    status = folder / "run_logs/training_status.json"
+    assert json.loads(status.read_text())["level"]["lesson_num"] == 1
+    shutil.rmtree(folder / "Echo/checkpoints")
+
+    never_met = CONFIG.replace("threshold: 3.5", "threshold: 9")
+    learn("--run-id killed --resume", steps=1200, config=never_met)
+    row = read_rows(folder / "Echo")[0]
+    assert row["lesson/level"] == 0 and row["episode_return"] > 4
+
+
 def test_sac_resumes_without_its_replay_and_stop_in_the_game_saves(learn, capsys):
     only_sac = CONFIG.replace("  Echo:", "  Unused:").replace("  Late:", "  Echo:")
     only_sac = only_sac[: only_sac.index("environment_parameters")]

@@ -23,7 +23,7 @@ def policy():
 
 
 @pytest.mark.parametrize("agent", [PPO, SAC])
-def test_p33_p13_raw_inputs_and_masks_give_the_policys_actions(agent, tmp_path):
+def test_raw_inputs_and_masks_give_the_policys_actions(agent, tmp_path):
     policy, random = random_policy(agent(hidden=(8,)), BOUNDED), np.random.default_rng(0)
     run = open_file(to_onnx(policy, tmp_path / "policy.onnx", sample=True))
     raw = (random.normal(size=(105, 3)) * 10.0 ** random.integers(-1, 9, (105, 1))).astype("f")
@@ -40,7 +40,7 @@ def test_p33_p13_raw_inputs_and_masks_give_the_policys_actions(agent, tmp_path):
             assert np.all(np.abs(found["sampled_action/push"] - 2.5) <= 2.5)
 
 
-def test_p20_nested_leaves_keep_their_paths_and_types(tmp_path):
+def test_nested_leaves_keep_their_paths_and_types(tmp_path):
     cards = tuple(Category(n, start=1, dtype="int64") for n in (32, 11, 2))
     observation = {
         "action": Real(3, dtype="float64"),

@@ -152,7 +152,7 @@ def test_samples_follow_the_policys_distribution(agent, unity, tmp_path):
     assert np.abs(continuous).max() <= 1
 
 
-def test_p13_masks_hold_for_a_policy_trained_without_them(tmp_path):
+def test_masks_hold_for_a_policy_trained_without_them(tmp_path):
     seen = {"b": Real(()), "a": Real(2), "answer": Category(3)}  # named leaves have no places
     spec = EnvSpec(seen, (Category(4), Real((), 0, 9), Category([2])), privileged=("answer",))
     path = to_onnx(random_policy(PPO(hidden=(8,)), spec), tmp_path / "policy.onnx", unity=True)

@@ -37,7 +37,7 @@ def test_samples_follow_the_distribution_and_the_mask():
     np.testing.assert_allclose(shares, [0.1, 0, 0.3, 0.6], atol=0.015)
 
 
-def test_p9_a_saturated_tanh_keeps_its_log_probability():
+def test_a_saturated_tanh_keeps_its_log_probability():
     def log_prob(mean):
         return -hybrid(Real((), -1, 1), mean, [0], squash=True).sampled_entropy(jnp.zeros(1))[0]
 
@@ -55,7 +55,7 @@ def test_only_bounded_dimensions_are_squashed():
 
 
 @pytest.mark.parametrize(("mask", "expected"), [((1, 1, 0), 0.693), ((1, 0, 0), 0), ((0, 0, 0), 0)])
-def test_p12_masks_leave_entropy_and_gradients_finite(mask, expected):
+def test_masks_leave_entropy_and_gradients_finite(mask, expected):
     def entropy(logits):
         return hybrid(Category(3), logits=logits, mask=mask).entropy()[0]
 

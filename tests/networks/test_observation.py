@@ -43,7 +43,7 @@ def shapes(encoder, spec=SPEC, **options):
     return output.shape, jax.tree.map(jnp.shape, variables.get("params", {}))
 
 
-def test_p20_categories_are_one_hot_and_reals_pass_unchanged():
+def test_categories_are_one_hot_and_reals_pass_unchanged():
     spec = {"b": (Category(2), None, Category([2, 2, 3], start=[0, 5, -1])), "a": Real()}
     observation = {
         "a": np.float32([0.5]),
@@ -66,7 +66,7 @@ def test_each_branch_gets_its_own_code(branches):
 
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_p19_every_form_of_a_picture_reaches_the_encoder_as_the_same_numbers(dtype, channels_first):
+def test_every_form_of_a_picture_reaches_the_encoder_as_the_same_numbers(dtype, channels_first):
     picture = np.random.default_rng(0).integers(0, 256, (1, 60, 60, 3), np.uint8)
     given = picture if dtype == "uint8" else np.float32(picture / 255)
     given = given.transpose(0, 3, 1, 2) if channels_first else given
@@ -75,7 +75,7 @@ def test_p19_every_form_of_a_picture_reaches_the_encoder_as_the_same_numbers(dty
     np.testing.assert_allclose(seen, picture.reshape(1, -1) / 255, atol=1e-6)
 
 
-def test_p19_a_built_in_encoder_does_not_scale_a_second_time():
+def test_a_built_in_encoder_does_not_scale_a_second_time():
     alone, board = networks.SmallEncoder(4), np.eye(4, dtype=np.uint8)[None]
     encoder = ObservationEncoder(Image((4, 4), "bool"), alone)
     variables = random_variables(encoder, board)

@@ -21,7 +21,7 @@ def weights(**settings):
     return [np.asarray(x).tolist() for x in jax.tree.leaves(run.policy.model.params)]
 
 on_one_thread = weights(out="run")
-was_apart = devices._lone_thread.pop() not in jax.devices()
+was_apart = devices.lone_thread.pop() not in jax.devices()
 is_same = on_one_thread == weights()
 print(json.dumps([untouched, was_apart, is_same, float(jax.numpy.ones(3).sum())]))
 """

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import chex
 import gym_toys
 import gymnasium
 import jax
@@ -73,7 +74,7 @@ def compiled():
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [{}, {"seeds": 2}], ids=["lanes", "seeds"])
 @pytest.mark.parametrize("env", [PUSH, gym_toys.Counter], ids=["compiled", "host"])
-def test_p26_two_devices_compile_before_the_first_step_and_never_again(env, seeds, compiled):
+def test_two_devices_compile_before_the_first_step_and_never_again(env, seeds, compiled):
     # This optimiser keeps a random key in the state.
     agent = PPO(
         hidden=(), rollout=2, epochs=1, minibatches=1, optimizer=optax.noisy_sgd(0.1, key=0)
@@ -127,6 +128,33 @@ def test_replay_in_host_memory_learns_the_same_and_resumes(env, tmp_path):
     assert matinee.resume(tmp_path, 160, env=env, quiet=True).metrics[-1]["updates"] == 45
 
 
+def test_acting_while_learning_does_not_depend_on_where_the_calls_are_cut():
+    def weights_after(*counts):
+        engine, step = engine_for(SMALL_SAC, gym_toys.Counter), 0
+        engine.start()
+        for count in counts:
+            engine.advance(count, step, tallies := [Tally()], bool)
+            step += tallies[0].steps
+        assert step == 120 and engine.carry.state.updates == 33
+        return engine.model(0).params, engine.carry.replay.rows.action
+
+    chex.assert_trees_all_equal(weights_after(30), weights_after(*[1] * 20, 3, 7))
+
+
+def test_no_phase_follows_one_that_raised():
+    engine, calls = engine_for(SMALL_SAC, gym_toys.Counter), []
+    engine.start()
+
+    def fail(*_):
+        calls.append(engine.iteration)
+        raise OSError("in the learner")
+
+    engine.learn_from = fail
+    with pytest.raises(OSError, match="in the learner"):
+        engine.advance(5, 0, [Tally()], bool)
+    assert calls == [0]
+
+
 @pytest.mark.slow
 def test_two_seeds_on_two_devices_equal_each_alone():
     if jax.device_count() < 2:
@@ -159,7 +187,7 @@ def transitions(block):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_p2_no_filler_step_is_learned_from_or_counted(collect, mode):
+def test_no_filler_step_is_learned_from_or_counted(collect, mode):
     vector = gymnasium.vector.SyncVectorEnv([gym_toys.Counter] * 2, autoreset_mode=mode)
     block, tally = collect(gymnasium.vector.VectorWrapper(vector))
     assert transitions(block)[:6] == [[0, 1], [1, 2], [2, 3]] * 2
@@ -169,7 +197,7 @@ def test_p2_no_filler_step_is_learned_from_or_counted(collect, mode):
     assert (tally.means()["episode_return"], tally.means()["episode_length"]) == (3, 3)
 
 
-def test_p6_an_array_that_the_environment_reuses_is_stored_as_it_was(collect):
+def test_an_array_that_the_environment_reuses_is_stored_as_it_was(collect):
     block, _ = collect(lambda: gym_toys.Counter(in_place=True))
     assert transitions(block)[:6] == [[0, 1], [1, 2], [2, 3]] * 2
     assert block.cut.tolist() == [False, False, True] * 2 + [False] * 2

@@ -14,7 +14,7 @@ from matinee.training.folder import new_folder
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
-def test_p35_generated_names_suit_windows_and_are_not_reused(tmp_path, monkeypatch):
+def test_generated_names_suit_windows_and_are_not_reused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("time.strftime", lambda form: "20270101-120000")
     folder = new_folder("ppo", 'ale_py:ALE/Pong-v5 <a>|"b"?*\\')
@@ -23,7 +23,7 @@ def test_p35_generated_names_suit_windows_and_are_not_reused(tmp_path, monkeypat
     assert new_folder("ppo", 'ale_py:ALE/Pong-v5 <a>|"b"?*\\') != folder
 
 
-def test_p35_force_replaces_a_run_at_a_relative_path_and_only_its_own_files(tmp_path, monkeypatch):
+def test_force_replaces_a_run_at_a_relative_path_and_only_its_own_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     out = Path("runs/my test")
     first = train(out, steps=128, checkpoint_every=64)

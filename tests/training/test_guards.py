@@ -29,7 +29,7 @@ def one_faulty(fault, **settings):
 
 
 @pytest.mark.parametrize("field", ["reward", "observation"])
-def test_p21_a_host_fault_is_named_and_the_checkpoint_is_sound(field, tmp_path):
+def test_a_host_fault_is_named_and_the_checkpoint_is_sound(field, tmp_path):
     with pytest.raises(
         MatineeError, match=f"{field} is not finite at step 79, in environment 2.*drop_nonfinite"
     ):
@@ -37,7 +37,7 @@ def test_p21_a_host_fault_is_named_and_the_checkpoint_is_sound(field, tmp_path):
     assert is_finite(matinee.load(tmp_path))
 
 
-def test_p21_a_compiled_fault_is_named_and_can_then_be_dropped(tmp_path):
+def test_a_compiled_fault_is_named_and_can_then_be_dropped(tmp_path):
     env = jax_toys.NanOnce("observation", at=20)
     with pytest.raises(MatineeError, match="observation/sensor is not finite at step 77,"):
         train(tmp_path, env=env)
@@ -69,7 +69,7 @@ def test_an_environment_that_breaks_its_space_is_named():
         train(env=Liar)
 
 
-def test_p23_what_cannot_fit_is_refused_before_the_first_step(tmp_path, monkeypatch):
+def test_what_cannot_fit_is_refused_before_the_first_step(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=16 * 10**9))
     frames = gymnasium.spaces.Box(0, 255, (84, 84, 4), np.uint8)
     env = gym_toys.Sampler(frames, gymnasium.spaces.Discrete(2))
@@ -82,7 +82,7 @@ def test_p23_what_cannot_fit_is_refused_before_the_first_step(tmp_path, monkeypa
     assert not env.actions and not list(tmp_path.iterdir())
 
 
-def test_p28_the_seed_decides_everything_on_host_environments():
+def test_the_seed_decides_everything_on_host_environments():
     def play(seed):
         box, envs = gymnasium.spaces.Box, []
 

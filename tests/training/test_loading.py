@@ -32,7 +32,7 @@ class Mine(PPO):
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_p15_a_loaded_policy_has_its_statistics_and_they_stay_still(agent, finished):
+def test_a_loaded_policy_has_its_statistics_and_they_stay_still(agent, finished):
     policy = matinee.load(finished(agent).folder)
     assert actions(policy) == actions(finished(agent).policy)
     assert policy.model.statistics.mean[ODD_KEY] == pytest.approx([100, 100], abs=3)
@@ -77,7 +77,7 @@ def test_a_missing_file_is_not_read_as_zeros(tmp_path):
         read_part(tmp_path / "1", "part", part)
 
 
-def test_p31_a_wrong_path_or_shape_is_named(finished, tmp_path):
+def test_a_wrong_path_or_shape_is_named(finished, tmp_path):
     with pytest.raises(MatineeError, match=r"no run at .*mistyped"):
         matinee.load(tmp_path / "mistyped")
     with pytest.raises(MatineeError, match=r"no run at .*mistyped"):
@@ -110,6 +110,14 @@ def test_init_from_starts_a_new_run_from_those_weights_and_statistics(finished):
     assert run.steps == 32 and run.metrics[-1]["updates"] == 0
     jax.tree.map(np.testing.assert_array_equal, run.policy.model.params, source.policy.model.params)
     assert run.policy.model.statistics.count == 256 + 32
+
+
+def test_init_from_keeps_the_scale_that_ppo_s_critic_learned_on(finished):
+    source = finished("ppo")
+    run = train(None, "ppo", steps=32, init_from=source.folder)
+    assert run.policy.model.returns.count == 256 + 32
+    # Returns lie between 1 and 3 and a bit, and a critic that lost its scale would say about 0.
+    assert run.metrics[-1]["value"] == pytest.approx(source.metrics[-1]["value"], abs=0.5)
 
 
 def test_an_own_class_and_module_are_needed_again(tmp_path):

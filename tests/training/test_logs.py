@@ -13,14 +13,14 @@ import matinee
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
-def test_p7_episodes_are_logged_whole_and_in_raw_units(finished):
+def test_episodes_are_logged_whole_and_in_raw_units(finished):
     metrics = finished().metrics
     assert {(row["episode_return"], row["episode_length"]) for row in metrics} == {(3, 3)}
     assert sum(row["episodes"] for row in metrics) == 4 * (64 // 3)
     assert metrics[0]["episode/success"] == pytest.approx(3 / 5)
 
 
-def test_p7_a_row_in_which_no_episode_ended_has_no_return():
+def test_a_row_in_which_no_episode_ended_has_no_return():
     metrics = train(env=COUNTING, env_args={"length": 20}, steps=96, log_every=32).metrics
     assert [row.get("episode_return") for row in metrics] == [None, None, 20]
     assert [row["episodes"] for row in metrics] == [0, 0, 4]
@@ -65,7 +65,7 @@ def test_the_best_policy_is_kept_through_a_resume(tmp_path):
     assert len(list((tmp_path / "best").iterdir())) == 1
 
 
-def test_p26_nothing_compiles_after_the_first_iteration_and_evaluation(tmp_path):
+def test_nothing_compiles_after_the_first_iteration_and_evaluation(tmp_path):
     counts, compiled = [], []
 
     def listen(event, *_, **__):

@@ -51,7 +51,7 @@ train(sys.argv[1], env=Counter, workers=2, steps=10**9, callback=report)
 """
 
 
-def test_p30_a_kill_during_a_save_leaves_the_checkpoint_before(finished, tmp_path):
+def test_a_kill_during_a_save_leaves_the_checkpoint_before(finished, tmp_path):
     with started(KILLED_IN_A_SAVE, tmp_path, finished().folder, JAX_NUM_CPU_DEVICES="1") as process:
         printed, errors = process.communicate(timeout=200)
     assert process.returncode == -signal.SIGKILL, errors
@@ -64,7 +64,7 @@ def test_p30_a_kill_during_a_save_leaves_the_checkpoint_before(finished, tmp_pat
     assert saved(tmp_path) == ["256"]
 
 
-def test_p30_a_failed_write_is_reported_and_leaves_the_checkpoint_before(tmp_path):
+def test_a_failed_write_is_reported_and_leaves_the_checkpoint_before(tmp_path):
     with started(SHORT_OF_SPACE, tmp_path) as process:
         errors = process.communicate(timeout=200)[1]
     assert "A checkpoint could not be written" in errors and "File too large" in errors
@@ -76,7 +76,7 @@ def test_p30_a_failed_write_is_reported_and_leaves_the_checkpoint_before(tmp_pat
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_p27_a_signal_to_the_whole_group_saves_and_leaves_no_worker(number, tmp_path):
+def test_a_signal_to_the_whole_group_saves_and_leaves_no_worker(number, tmp_path):
     with started(WITH_WORKERS, tmp_path) as process:
         assert process.stdout.readline() == "64\n", process.stderr.read()
         workers = process.children()
@@ -90,7 +90,7 @@ def test_p27_a_signal_to_the_whole_group_saves_and_leaves_no_worker(number, tmp_
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raise", "gearbox"), ("exit", "exit code 7")])
-def test_p27_a_failed_worker_ends_the_run_with_a_checkpoint(fault, message, tmp_path):
+def test_a_failed_worker_ends_the_run_with_a_checkpoint(fault, message, tmp_path):
     before = set(psutil.Process().children())
     with pytest.raises(MatineeError, match=f"Worker 0 .*{message}"):
         train(

@@ -34,7 +34,7 @@ def same_rows(ours, theirs):
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_p29_a_run_stopped_twice_ends_bit_identical(agent, finished, tmp_path):
+def test_a_run_stopped_twice_ends_bit_identical(agent, finished, tmp_path):
     with pytest.raises(KeyboardInterrupt):  # SAC is still in its warm-up
         train(tmp_path, agent, log_every=32, callback=stop_at(32))
     with pytest.raises(SystemExit, match="143"):  # its replay has wrapped
@@ -49,7 +49,7 @@ def test_p29_a_run_stopped_twice_ends_bit_identical(agent, finished, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "memory"), [("ppo", "lstm"), ("sac", "gru")])
-def test_p29_memory_continues_in_the_middle_of_an_episode(agent, memory, tmp_path):
+def test_memory_continues_in_the_middle_of_an_episode(agent, memory, tmp_path):
     agent = dataclasses.replace(AGENTS[agent], memory=memory, memory_size=4, sequence=4)
     whole = train(tmp_path, agent, checkpoint_every=128)
     shutil.rmtree(tmp_path / "checkpoints/256")
@@ -57,7 +57,7 @@ def test_p29_memory_continues_in_the_middle_of_an_episode(agent, memory, tmp_pat
 
 
 @pytest.mark.slow
-def test_p29_an_optimizer_with_a_random_key_continues(tmp_path):
+def test_an_optimizer_with_a_random_key_continues(tmp_path):
     agent = dataclasses.replace(AGENTS["ppo"], optimizer=optax.noisy_sgd(1e-2, key=0))
     whole = train(tmp_path, agent, checkpoint_every=128)
     shutil.rmtree(tmp_path / "checkpoints/256")
@@ -111,7 +111,7 @@ def test_a_damaged_row_is_named_and_nothing_is_changed(copied):
     assert contents(copied) == before
 
 
-def test_p22_the_step_counter_passes_two_to_the_31(copied):
+def test_the_step_counter_passes_two_to_the_31(copied):
     start, checkpoint = 2**31 - 100, copied / "checkpoints/256"
     meta = json.loads((checkpoint / "meta/metadata").read_text())
     meta["clock"]["step"] = start
@@ -123,7 +123,7 @@ def test_p22_the_step_counter_passes_two_to_the_31(copied):
     assert 0 <= run.metrics[-1]["learning_rate"] < 1e-8  # the linear schedule is at its end
 
 
-def test_p29_a_host_run_continues_and_says_what_does_not(tmp_path, capsys):
+def test_a_host_run_continues_and_says_what_does_not(tmp_path, capsys):
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, env=COUNTING, callback=stop_at(128), quiet=False)
     assert f'matinee resume "{tmp_path}"' in capsys.readouterr().err

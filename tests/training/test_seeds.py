@@ -91,7 +91,7 @@ def test_a_bad_sweep_is_refused(settings, message):
 
 
 @pytest.mark.slow
-def test_p32_a_checkpoint_of_two_devices_continues_on_one(tmp_path):
+def test_a_checkpoint_of_two_devices_continues_on_one(tmp_path):
     first = train(tmp_path, "sac", steps=128, devices=2)
     np.testing.assert_allclose(actions(matinee.load(tmp_path)), actions(first.policy), atol=1e-4)
     config = tmp_path / "config.yaml"

@@ -47,7 +47,7 @@ def table(block):
     return list(zip(*(part.ravel().tolist() for part in parts), strict=True))
 
 
-def test_p8_transitions_are_joined_by_agent():
+def test_transitions_are_joined_by_agent():
     collector = Collector(horizon=100)
     steps = [
         records([(1, 10, 9, True), (2, 20, 9, True)]),

@@ -10,7 +10,7 @@ import numpy as np
 from ...agents.agent import Agent, State
 from ...envs.unity.records import Batch, Records
 from ...utils.block import Block
-from ...utils.specs import Tree, zeros
+from ...utils.specs import Tree
 from .actor import Choice
 
 
@@ -164,11 +164,10 @@ class Collector:
 
 def block_shapes(agent: Agent, state: State, size: int) -> Block:
     """Of what `Collector.take(size)` will give, from the shapes of the agent's state."""
-    spec, network = state.model.spec, state.model.network
 
     def one_row(state: State) -> Block:
-        seen = zeros(spec.observation, 1), jnp.zeros((1, spec.mask_size), bool)
-        memory = jnp.zeros((1, 2 * network.memory_size), np.float32)
+        observation, mask, memory = jax.tree.map(jnp.asarray, state.model.network.blank_inputs(1))
+        seen = observation, mask
         noise = agent.noise(state, jax.random.key(0), 1)
         action, extras, _ = agent.act(state, *seen, memory, noise)
         number, flag = np.zeros(1, np.float32), np.zeros(1, bool)

@@ -94,8 +94,11 @@ class UnityEngine(BlockEngine):
         """Step a game that has no other behaviour to train."""
         game, (tally,), goal = self._game, tallies, self.iteration + count
         game.should_stop = should_stop
+        left = self.settings.steps - step
         try:
-            while self.iteration < goal and not tally.fault and not should_stop():
+            while (
+                self.iteration < goal and tally.steps < left and not (tally.fault or should_stop())
+            ):
                 result = self.unanswered.pop() if self.unanswered else game.receive()
                 name = only_behavior(game)
                 game.send({name: self.act(result[name])} if result else {})

@@ -28,7 +28,7 @@ learning_rate: 0.001
 schedule: linear
 optimizer: null
 max_grad_norm: 0.5
-gamma: 0.99
+gamma: 0.995
 rollout: 8
 hidden: [4]
 critic_hidden: null
@@ -47,7 +47,7 @@ observation_limit: 10.0
 precision: float32
 epochs: 1
 minibatches: 2
-gae_lambda: 0.95
+gae_lambda: 0.97
 clip: 0.2
 final_clip: null
 entropy: 0.0

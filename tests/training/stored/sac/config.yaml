@@ -25,7 +25,7 @@ drop_nonfinite: 0.0
 devices: 1
 replay_on: auto
 learning_rate: 0.001
-schedule: constant
+schedule: linear
 optimizer: null
 max_grad_norm: null
 gamma: 0.99
@@ -52,7 +52,7 @@ random_warmup: true
 capacity: 64
 n_step: 3
 burn_in: 8
-tau: 0.01
+tau: 0.02
 initial_temperature: 0.1
 continuous_entropy: -1.0
 discrete_entropy: 0.2

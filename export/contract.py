@@ -18,7 +18,7 @@ def check_engine(engine: str | None) -> None:
         raise unknown("engine", engine, get_args(Engine))
 
 
-class Behaviour(NamedTuple):
+class Contract(NamedTuple):
     """What Unity compares a model with."""
 
     sensors: tuple[tuple[int, ...], ...]  # the shape of each input, without the batch
