@@ -23,7 +23,7 @@ _BOOKKEEPING = ("env_id", "players/env_id", "elapsed_step", "terminated", "rewar
 def make(task: str, num_envs: int, settings: EnvSettings) -> "PoolLanes":
     if sys.version_info < (3, 12):
         raise MatineeError(
-            'EnvPool needs Python 3.12 or newer. There: pip install "matinee[envpool]"'
+            'EnvPool needs Python 3.12 or newer. With that: pip install ".[envpool]"'
         )
     envpool = require("envpool", "envpool")
     if task not in envpool.list_all_envs():
