@@ -63,6 +63,7 @@ class CompiledEngine(Engine):
     ) -> None:
         if self.host_replay:
             return self._advance_in_steps(self.host_replay, count, step, tallies[0])
+        self.await_compiling()
         self.carry, results = self.loop(self.carry, *self.arguments(count, step))
         self.iteration += count
         results = jax.device_get(results)
@@ -90,6 +91,9 @@ class CompiledEngine(Engine):
         axes = self.placement.axis, self.placement.batch_axis
         lanes, block, report = collect(agent, self.env, carry.state, carry.lanes, key, *axes)
         return carry._replace(lanes=lanes), block, self._digest(report, index)
+
+    def _compile(self, carry: Carry) -> None:
+        self.loop.lower(carry, *self.arguments(0, 0)).compile()
 
     def _advance_in_steps(self, replay: HostReplay, count: int, step: int, tally: Tally) -> None:
         for _ in range(count):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -79,6 +80,7 @@ class Engine(ABC):
         self._create = jax.jit(self.create)  # traced once, for the shapes and for the arrays
         self.shapes: Carry = jax.eval_shape(self._create, self.members[0])
         self.host_replay = HostReplay.if_needed(self)
+        self._compiling: Future[None] | None = None
 
     def create(self, member: Member) -> Carry:
         """One seed's first carry."""
@@ -112,9 +114,27 @@ class Engine(ABC):
         self.iteration = iteration
 
     def placed_shapes(self) -> Carry:
-        """One seed's `shapes` with their places on the devices, to compile without any array."""
+        """The carry's shapes with their places on the devices, to compile without any array."""
         place: Any = self.placement.create(lambda x: x, CARRY)
-        return place.eval_shape(self.shapes)
+        seeds = (self.placement.seeds,) if self.placement.seeds else ()
+        return place.eval_shape(
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct(seeds + x.shape, x.dtype), self.shapes)
+        )
+
+    def compile_early(self) -> None:
+        """Fill JAX's cache on another thread, while the weights are drawn."""
+        if not (self._compiling or self.host_replay) and jax.process_count() == 1:
+            pool = ThreadPoolExecutor(1)
+            self._compiling = pool.submit(self._compile, self.placed_shapes())
+            pool.shutdown(wait=False)
+
+    def await_compiling(self) -> None:
+        if self._compiling:
+            self._compiling.exception()  # an error is raised again by the call itself
+
+    @abstractmethod
+    def _compile(self, carry: Carry) -> None:
+        """Compile the largest function for a carry like this, and run nothing."""
 
     def snapshot(self, index: int) -> Carry:
         return self.placement.member(self.carry, index)

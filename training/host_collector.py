@@ -106,15 +106,12 @@ class HostCollector:
             tally.steps = part.size - int(part.sum()) + tally.dropped
         return block, tallies
 
-    def rehearse(self, state: State, settings: Mapping[str, Any]) -> Block:
-        """Compile what `collect` calls, without taking a step, and give a block of padding."""
+    def rehearse(self, state: State, settings: Mapping[str, Any]) -> None:
+        """Compile what `collect` calls, without taking a step."""
         self._actor.use(state, settings)
-        inputs, outputs = self._actor.buffers(self._steps + 1)
+        self._actor.buffers(1)
         self._draw_noise(0)
         self._actor.act(0)
-        zero = np.zeros((self._steps, self._env.num_envs), np.float32)
-        every = zero == 0
-        return _as_block(inputs, outputs, zero, zero, every[0], every, every)
 
     def _draw_noise(self, iteration: int) -> np.ndarray:
         count = self._steps * math.ceil(_NOISE_STEPS / self._steps)

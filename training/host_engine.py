@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..agents.agent import Agent, State
@@ -42,6 +44,7 @@ class BlockEngine(Engine):
 
     def learn_from(self, block: Block, step: int, tallies: list[Tally]) -> None:
         """One learning phase on this machine's block [T, all seeds' lanes], begun at `step`."""
+        self.await_compiling()
         arguments = self._arguments(block, step)
         if self.host_replay:
             self.carry, learned = self.host_replay.learn(self.carry, *arguments)
@@ -52,10 +55,12 @@ class BlockEngine(Engine):
         for index, tally in enumerate(tallies):
             self.note(self.placement.member(learned, index), tally)
 
-    def compile_for(self, carry: Carry, block: Block) -> None:
-        """Compile the learning phase for blocks like this one, and learn nothing."""
-        if not self.host_replay:
-            self._learn.lower(*_apart(carry), *self._arguments(block, 0)).compile()
+    def _compile(self, carry: Carry) -> None:
+        lanes = self.num_envs * len(self.members) // jax.process_count()
+        row = jax.eval_shape(functools.partial(_blank_row, self.agent), self.shapes.state)
+        shape = self.block_steps // self.num_envs, lanes
+        block = jax.tree.map(lambda x: np.zeros(shape + x.shape[1:], x.dtype), row)
+        self._learn.lower(*_apart(carry), *self._arguments(block, 0)).compile()
 
     def _phase(self, state: State, optimizer: Any, replay: Any, *rest: Any) -> tuple:
         return self.phase(Carry(state.replace(optimizer=optimizer), replay, None), *rest)
@@ -76,22 +81,21 @@ class HostEngine(BlockEngine):
         self, agent: Agent, env: HostLanes, settings: RunSettings, placement: Placement
     ) -> None:
         super().__init__(agent, env.spec, settings, placement)
-        stacked = (placement.seeds,) if placement.seeds else ()
-        state = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(stacked + x.shape, x.dtype), self.shapes.state
-        )
         seed, first_lane = placement.stack(self.members).seed, jax.process_index() * env.num_envs
         drop = bool(settings.drop_nonfinite)
-        self._collector = HostCollector(agent, env, state, seed, first_lane, drop)
+        self._collector = HostCollector(
+            agent, env, self.placed_shapes().state, seed, first_lane, drop
+        )
         self._acting: State | None = None
 
     def advance(
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
     ) -> None:
         if not count:
-            self.compile_for(
-                self.carry, self._collector.rehearse(self.carry.state, self._member.settings)
-            )
+            self._collector.rehearse(self.carry.state, self._member.settings)
+            self.await_compiling()
+            if not self.host_replay:
+                self._compile(self.carry)
         is_alone = jax.process_count() == 1
         if not is_alone:  # one machine must not leave the others waiting
             should_stop = bool
@@ -140,6 +144,17 @@ class HostEngine(BlockEngine):
             fault = Fault(field, time * self.num_envs + lane + 1, lane)
             whole.fault = min(whole.fault or fault, fault, key=lambda first: first.after)
         return whole
+
+
+def _blank_row(agent: Agent, state: State) -> Block:
+    """One lane's row, with the shapes and types that a collector gives."""
+    observation, mask, memory = jax.tree.map(jnp.asarray, state.model.network.blank_inputs(1))
+    noise = agent.noise(state, jax.random.key(0), 1)
+    action, extras, _ = agent.act(state, observation, mask, memory, noise)
+    number, flags = np.zeros(1, np.float32), np.zeros((3, 1), bool)
+    return Block(
+        observation, mask, memory, action, extras, number, observation, mask, number, *flags
+    )
 
 
 def _apart(carry: Carry) -> tuple:

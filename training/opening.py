@@ -72,7 +72,9 @@ def open_session(
     clock = _restore(engine, ledgers) if resuming else Clock()
     start, failed = clock.step, [ledger.folder for ledger in ledgers if ledger.error]
     if not start:
-        engine.start(_initial_model(engine))
+        model = _initial_model(engine)
+        engine.compile_early()
+        engine.start(model)
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     display = Display(name, settings.steps, start, settings.quiet or not leads())
     session = Session(engine, ledgers, clock, display, make_evaluator, callback)

@@ -96,6 +96,23 @@ def test_two_devices_compile_before_the_first_step_and_never_again(env, seeds, c
     assert (saved[-1].state.updates, engine.snapshot(members[-1]).state.updates) == (3, 5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [{}, {"seeds": 2}], ids=["lanes", "seeds"])
+@pytest.mark.parametrize("env", [PUSH, gym_toys.Counter], ids=["compiled", "host"])
+def test_what_is_compiled_early_is_what_runs(env, seeds, compiled):
+    def compilations(early):
+        engine = engine_for(SMALL_SAC, env, **seeds)
+        engine.start()
+        if early:
+            engine.compile_early()
+            engine.await_compiling()
+        compiled.clear()
+        engine.advance(1, 0, [Tally() for _ in engine.members], bool)
+        return len(compiled)
+
+    assert compilations(early=True) == compilations(early=False) - 1
+
+
 def test_a_metric_that_is_not_one_number_is_named():
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Wordy(Agent):

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ...agents.agent import Agent, State
 from ...envs.unity.records import Batch, Records
 from ...utils.block import Block
 from ...utils.specs import Tree
@@ -160,21 +158,6 @@ class Collector:
             self._queue += rows[:-1]
             self._successors += rows[1:]
             self._cuts += [False] * (len(rows) - 2) + [True]
-
-
-def block_shapes(agent: Agent, state: State, size: int) -> Block:
-    """Of what `Collector.take(size)` will give, from the shapes of the agent's state."""
-
-    def one_row(state: State) -> Block:
-        observation, mask, memory = jax.tree.map(jnp.asarray, state.model.network.blank_inputs(1))
-        seen = observation, mask
-        noise = agent.noise(state, jax.random.key(0), 1)
-        action, extras, _ = agent.act(state, *seen, memory, noise)
-        number, flag = np.zeros(1, np.float32), np.zeros(1, bool)
-        return Block(*seen, memory, action, extras, number, *seen, number, flag, flag, flag)
-
-    row = jax.eval_shape(one_row, state)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), row)
 
 
 def _each(batch: Batch, rows: np.ndarray) -> zip:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from ..host_engine import BlockEngine
 from ..settings import RunSettings
 from ..tally import Tally
 from .actor import Actor
-from .collector import Collector, Episode, block_shapes
+from .collector import Collector, Episode
 from .games import EDITOR, only_behavior, open_game
 from .statistics import GameStatistics
 
@@ -56,9 +55,7 @@ class UnityEngine(BlockEngine):
         self._game, self._collector = game, collector
         self._deterministic, self._saves_replay = deterministic, saves_replay
         self._actor: Actor | None = None
-        pool = futures.ThreadPoolExecutor(1)
-        self._compiling = [pool.submit(self._compile_learning)]
-        pool.shutdown(wait=False)
+        self.compile_early()
 
     def act(self, records: Records) -> Tree:
         """The actions for the game."""
@@ -82,7 +79,6 @@ class UnityEngine(BlockEngine):
             tally.add("episode_return", episode.reward)
             tally.add("episode_length", episode.length)
         while collector.waiting >= self.block_steps and not tally.fault:
-            futures.wait(self._compiling)  # an error in it is raised again by the call itself
             begun = min(step + tally.steps - collector.waiting, self.settings.steps)
             self.learn_from(collector.take(self.block_steps), begun, [tally])
             self._actor.use(self.carry.state)
@@ -109,11 +105,6 @@ class UnityEngine(BlockEngine):
             return
         finally:
             game.should_stop = bool
-
-    def _compile_learning(self) -> None:
-        """Fill JAX's cache while the weights are drawn and the first block is collected."""
-        block = block_shapes(self.agent, self.shapes.state, self.block_steps)
-        self.compile_for(self.placed_shapes(), block)
 
     def figures(self) -> dict[str, float]:
         return self.labels | self.statistics.drain()
