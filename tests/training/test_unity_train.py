@@ -56,7 +56,7 @@ def test_an_old_game_is_warned_of_once_and_learning_compiles_once(agent, build, 
         matinee.train(agent, build, 512, env_args=game, eval_episodes=1, quiet=True)
     finally:
         jax.config.update("jax_log_compiles", False)
-    for words in ("predates", "upgrade the package", "XLA compilation of jit(learn)"):
+    for words in ("predates", "upgrade the package", "XLA compilation of jit(_phase)"):
         assert caplog.text.count(words) == 1
 
 
