@@ -104,10 +104,10 @@ def measure(python: str, name: str, env: str, seed: int, limit: float | None) ->
     return seconds if is_there else math.inf
 
 
-def compare(env: str, peers_python: str, patience: float) -> None:
+def compare(env: str, peers: list[str], peers_python: str, patience: float) -> None:
     ours = statistics.median(measure(sys.executable, "matinee", env, s, None) for s in SEEDS)
     best, bound = patience * ours, "under "
-    for peer in PEERS:
+    for peer in peers:
         times: list[float] = []
         for seed in SEEDS:
             if times.count(math.inf) <= len(SEEDS) // 2:  # otherwise the median is settled
@@ -124,6 +124,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--patience", type=float, default=20, help="stop a peer at this many times our median"
     )
+    parser.add_argument("--against", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--as", dest="name", help=argparse.SUPPRESS)
     parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
     flags = parser.parse_args()
@@ -138,4 +139,4 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     for chosen in flags.envs or TASKS:
         print(chosen)
-        compare(chosen, install_peers(flags.peers.absolute()), flags.patience)
+        compare(chosen, flags.against, install_peers(flags.peers.absolute()), flags.patience)

@@ -16,7 +16,7 @@ from jax.lax import stop_gradient
 
 from ...networks.actor_critic import SIDES, ActorCritic, Features, next_memory
 from ...networks.distributions import Hybrid, branch_sums, draw_noise, one_hot
-from ...utils.actions import Action
+from ...utils.actions import Action, ActionLayout
 from ...utils.axes import Axis, device_count, own_part, shares, total
 from ...utils.block import Block
 from ...utils.specs import EnvSpec, Tree, branch_sizes, has_images
@@ -66,10 +66,11 @@ class SAC(SACSettings, Agent):
         return 16 if wide else 4
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
-        is_slow_to_learn = has_images(spec) or self.memory or branch_sizes(spec.action)
+        # Longer targets spread rewards sooner. But they follow replay's own actions, and the more
+        # dimensions those have, the further they stray from the policy's.
+        is_plain = not (has_images(spec) or self.memory or branch_sizes(spec.action))
         return self.with_defaults(
-            # Longer targets spread rewards sooner, but hold on to the gait that replay recorded.
-            n_step=3 if is_slow_to_learn else 1,
+            n_step=1 if is_plain and ActionLayout(spec).dimensions > 2 else 3,
             rollout=1,
             layer_norm="critic",
             batch=64 if has_images(spec) else 256,

@@ -27,8 +27,8 @@ class SACSettings(AgentSettings):
     capacity: Count | None = None
     """Transitions that replay holds. By default 1M, or 100k with images or memory."""
     n_step: Count | None = None
-    """Rewards that a target sums before it bootstraps. By default 3, but 1 for continuous actions
-    without images or memory."""
+    """Rewards that a target sums before it bootstraps. By default 3, but 1 for three or more
+    continuous dimensions with no branches, images or memory."""
     burn_in: Whole = 8
     """With memory: steps that only warm up the state before each replayed sequence."""
     tau: Annotated[Fraction, SWEEPABLE] = 0.02
