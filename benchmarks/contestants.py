@@ -37,23 +37,24 @@ def run_matinee(work: dict[str, Any]) -> dict[str, Any]:
         )
     run = result[0] if isinstance(result, list) else result
     warm, end = min(step for step in stamps if step >= work["steps"]), max(stamps)
+    learning = warm - work["settings"].get("warmup", 0)
     updates = {row["step"]: row["updates"] for row in run.metrics}
     weights = {k: v for k, v in run.policy.model.params.items() if k != "log_temperature"}
     return {
         "rate": (end - warm) / (stamps[end] - stamps[warm]),
-        "ready": stamps[warm] - warm * (stamps[end] - stamps[warm]) / (end - warm),
+        "ready": stamps[warm] - learning * (stamps[end] - stamps[warm]) / (end - warm),
         "weights": sum(x.size for x in jax.tree.leaves(weights)),
         "updates_per_step": (updates[end] - updates[warm]) / (end - warm),
     }
 
 
-def time_passes(one_pass: Any, steps: int) -> dict[str, Any]:
+def time_passes(one_pass: Any, steps: int, warmup: int = 0) -> dict[str, Any]:
     one_pass()
     warm = time.time()
     for _ in range(PASSES - 1):
         one_pass()
     seconds = (time.time() - warm) / (PASSES - 1)
-    return {"rate": steps / seconds, "ready": warm - seconds}
+    return {"rate": steps / seconds, "ready": warm - seconds * (1 - warmup / steps)}
 
 
 def run_rejax(work: dict[str, Any]) -> dict[str, Any]:
@@ -136,8 +137,8 @@ def run_baselines(library: Any, work: dict[str, Any], options: dict[str, Any]) -
         policy_kwargs=options | {"net_arch": given["hidden"]},
         **settings,
     )
-    steps = work["steps"]
-    return model, time_passes(lambda: model.learn(steps, reset_num_timesteps=False), steps)
+    steps, warmup = work["steps"], given.get("warmup", 0)
+    return model, time_passes(lambda: model.learn(steps, reset_num_timesteps=False), steps, warmup)
 
 
 def per_step(updates: int, work: dict[str, Any]) -> float:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 STEPS, SEEDS, PEERS = 1_000_000, (0, 1, 2), ("sbx", "stable_baselines3")
+BELOW_GOAL = 3  # the exit status of a run that ends without getting there
 
 
 class Task(NamedTuple):
@@ -95,6 +96,8 @@ def measure(python: str, name: str, env: str, seed: int, limit: float | None) ->
             ended = subprocess.run(
                 command, cwd=folder, env=environment, timeout=limit, stdout=subprocess.PIPE
             )
+            if ended.returncode not in (0, BELOW_GOAL):
+                sys.exit(f"{name} failed on {env}.")
             output, is_there = ended.stdout, ended.returncode == 0
         except subprocess.TimeoutExpired as stopped:
             output, is_there = stopped.stdout or b"", False
@@ -133,7 +136,7 @@ if __name__ == "__main__":
     elif flags.name:
         run_peer(flags.name, flags.envs[0], flags.seed)
     if flags.name:
-        sys.exit("The run ended below its goal.")
+        sys.exit(BELOW_GOAL)
     from matched import install_peers
 
     sys.stdout.reconfigure(line_buffering=True)

@@ -1,6 +1,7 @@
 """Profile workloads of workloads.toml: the time in each compiled function, by kind of operation.
 
-Tracing slows the smallest operations down, so their share is a little too high.
+Tracing slows the smallest operations down, so their share is a little too high. On several devices
+a call returns at once, so only its operations tell.
 """
 
 import argparse
