@@ -9,6 +9,7 @@ import platform
 import re
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -132,7 +133,7 @@ def write_text(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, which then replaces `path` in one step, if all has gone well."""
-    draft = path.with_name(f".draft-{path.name}")
+    draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     try:

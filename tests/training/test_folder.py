@@ -9,7 +9,7 @@ from run_toys import COUNTING, Gauge, contents, resume, rows, saved, train, weig
 
 import matinee
 from matinee import MatineeError
-from matinee.training.folder import new_folder
+from matinee.training.folder import new_folder, replacing
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -76,3 +76,13 @@ def test_a_file_in_the_folders_place_is_reported(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(MatineeError, match=r"Cannot write .*file"):
         train(tmp_path / "file/run", env=COUNTING)
+
+
+def test_two_writers_of_one_file_do_not_share_a_draft(tmp_path):
+    path = tmp_path / "policy.onnx"
+    with replacing(path) as slow:
+        slow.write_text("slow")
+        with replacing(path) as quick:
+            quick.write_text("quick")
+        assert path.read_text() == "quick"
+    assert path.read_text() == "slow" and list(tmp_path.iterdir()) == [path]
