@@ -19,5 +19,5 @@ class HuberSAC(SAC):
 
 
 if __name__ == "__main__":
-    run = matinee.train(HuberSAC(delta=2.0), "Pendulum-v1", steps=3_000)
+    run = matinee.train(HuberSAC(delta=2.0), "Pendulum-v1", steps=6_000)
     print(f"Return {run.eval_return:.0f}; share of outliers {run.metrics[-1]['outliers']:.3f}")
