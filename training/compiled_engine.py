@@ -63,7 +63,7 @@ class CompiledEngine(Engine):
     ) -> None:
         if self.host_replay:
             return self._advance_in_steps(self.host_replay, count, step, tallies[0])
-        self.await_compiling()
+        self.finish_compiling()
         self.carry, results = self.loop(self.carry, *self.arguments(count, step))
         self.iteration += count
         results = jax.device_get(results)

@@ -81,14 +81,13 @@ class Engine(ABC):
         self.shapes: Carry = jax.eval_shape(self._create, self.members[0])
         self.host_replay = HostReplay.if_needed(self)
         self._compiling: Future[None] | None = None
+        self._is_compiled = bool(self.host_replay)  # which compiles its own functions
 
     def create(self, member: Member) -> Carry:
         """One seed's first carry."""
         agent = self.agent.with_traced(member.settings)
         state = agent.init(self.spec, key_for(member.seed, INIT), self.num_envs)
-        carry = Carry(state.replace(replay=None), state.replay, None)
-        # A Python number in the first state would make the second iteration compile again.
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), carry)
+        return Carry(state.replace(replay=None), state.replay, None)
 
     def start(self, models: Model | None = None) -> None:
         """Begin a run, perhaps from the weights and statistics of `models` in every seed."""
@@ -123,14 +122,18 @@ class Engine(ABC):
 
     def compile_early(self) -> None:
         """Fill JAX's cache on another thread, while the weights are drawn."""
-        if not (self._compiling or self.host_replay) and jax.process_count() == 1:
+        if not (self._compiling or self._is_compiled) and jax.process_count() == 1:
             pool = ThreadPoolExecutor(1)
             self._compiling = pool.submit(self._compile, self.placed_shapes())
             pool.shutdown(wait=False)
 
-    def await_compiling(self) -> None:
+    def finish_compiling(self) -> None:
+        """Wait for `compile_early`, or compile now if that was not begun."""
         if self._compiling:
             self._compiling.exception()  # an error is raised again by the call itself
+        elif not self._is_compiled:
+            self._compile(self.carry)
+        self._is_compiled = True
 
     @abstractmethod
     def _compile(self, carry: Carry) -> None:

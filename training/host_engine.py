@@ -44,7 +44,7 @@ class BlockEngine(Engine):
 
     def learn_from(self, block: Block, step: int, tallies: list[Tally]) -> None:
         """One learning phase on this machine's block [T, all seeds' lanes], begun at `step`."""
-        self.await_compiling()
+        self.finish_compiling()
         arguments = self._arguments(block, step)
         if self.host_replay:
             self.carry, learned = self.host_replay.learn(self.carry, *arguments)
@@ -93,21 +93,11 @@ class HostEngine(BlockEngine):
     ) -> None:
         if not count:
             self._collector.rehearse(self.carry.state, self._member.settings)
-            self.await_compiling()
-            if not self.host_replay:
-                self._compile(self.carry)
+            self.finish_compiling()
         is_alone = jax.process_count() == 1
         if not is_alone:  # one machine must not leave the others waiting
             should_stop = bool
-
-        def learn(block: Block, latest: list[Tally], earlier: Future[_Outcome]) -> _Outcome:
-            earlier.result()  # raises if that phase did, since this block would leave a gap
-            self.learn_from(block, step + tallies[0].steps, latest)
-            steps = max(addition.steps for addition in latest)  # the seeds share one clock
-            for tally, addition in zip(tallies, latest, strict=True):
-                tally.absorb(dataclasses.replace(addition, steps=steps))
-            return self.carry.state, [bool(tally.fault) for tally in tallies]
-
+        learn = functools.partial(self._learn_after, step, tallies)
         self._acting = self._acting or self.carry.state
         phase: Future[_Outcome] = Future()
         phase.set_result((self.carry.state, [False] * len(tallies)))
@@ -134,6 +124,22 @@ class HostEngine(BlockEngine):
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:
         super().restore(carries, iteration)
         self._acting = None
+
+    def _learn_after(
+        self,
+        step: int,
+        tallies: list[Tally],
+        block: Block,
+        latest: list[Tally],
+        earlier: Future[_Outcome],
+    ) -> _Outcome:
+        """Learn from `block`, and add its `latest` tallies to those of the call begun at `step`."""
+        earlier.result()  # raises if that phase did, since this block would leave a gap
+        self.learn_from(block, step + tallies[0].steps, latest)
+        steps = max(addition.steps for addition in latest)  # the seeds share one clock
+        for tally, addition in zip(tallies, latest, strict=True):
+            tally.absorb(dataclasses.replace(addition, steps=steps))
+        return self.carry.state, [bool(tally.fault) for tally in tallies]
 
     def _on_all_machines(self, own: Tally) -> Tally:
         whole, parts = Tally(), gather(vars(own))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
@@ -19,7 +20,11 @@ COMMON = None  # whole, and the same for all seeds
 
 # Seeds keep every core busy, so an order of work that suits further threads gains nothing.
 _FOR_BUSY_CORES = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_FOR_CPUS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits unless told
+_FOR_CPUS = {
+    "xla_cpu_prefer_vector_width": 512,  # XLA stops at 256 bits unless told
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # or every update copies the weights
+}
+_FOR_ONE_CALL = {"xla_backend_optimization_level": 1}  # compiles in half the time
 
 
 class Placement:
@@ -36,6 +41,7 @@ class Placement:
 
     def run(self, function: Callable, inputs: tuple, outputs: Any, **options: Any) -> Any:
         """`function` compiled, with each device working on its own lanes or seeds."""
+        function = _strongly_typed(function)
         if self.seeds:
             axes = tuple(None if part is COMMON else 0 for part in inputs)
             function = jax.vmap(function, axes, axis_name=self.batch_axis)
@@ -50,6 +56,7 @@ class Placement:
 
     def create(self, function: Callable, outputs: Any) -> Callable:
         """`function` compiled; it makes all of one seed's lanes, and they are shared out after."""
+        function = _strongly_typed(function)
 
         def each(*arguments: Tree) -> Tree:  # one seed at a time compiles sooner than `vmap`
             return jax.lax.map(lambda own: function(*own), arguments)
@@ -58,7 +65,11 @@ class Placement:
             whole = jax.shard_map(
                 each, mesh=self._mesh, in_specs=LANES, out_specs=LANES, check_vma=False
             )
-        return jax.jit(whole if self.seeds else function, out_shardings=self._shardings(outputs))
+        return jax.jit(
+            whole if self.seeds else function,
+            out_shardings=self._shardings(outputs),
+            compiler_options=_FOR_ONE_CALL if self.devices[0].platform == "cpu" else None,
+        )
 
     def put(self, values: Tree, parts: Any, local: bool = False) -> Tree:
         """Host arrays onto the devices. They are whole, or with `local` this machine's lanes.
@@ -92,6 +103,16 @@ class Placement:
 
     def _shardings(self, parts: Any) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), self._specs(parts))
+
+
+def _strongly_typed(function: Callable) -> Callable:
+    """Results are the next call's arguments, where a Python number's weak type compiles anew."""
+
+    @functools.wraps(function)
+    def wrapped(*arguments: Tree) -> Tree:
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), function(*arguments))
+
+    return wrapped
 
 
 def _map_numbers(function: Callable, *trees: Tree) -> Tree:
