@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from jax.flatten_util import ravel_pytree
 
 from ..networks.actor_critic import SIDES, ActorCritic, Side, next_memory
 from ..networks.distributions import draw_noise
@@ -22,6 +23,7 @@ from .settings import AgentSettings
 
 Metrics: TypeAlias = dict[str, jax.Array]
 Carry = TypeVar("Carry")
+_LARGE = 2**14  # weights; checkpoints depend on it
 
 
 class State(struct.PyTreeNode):
@@ -172,13 +174,37 @@ class Agent(AgentSettings):
         return self.learning_rate * (1 - progress if self.schedule == "linear" else 1)
 
     def _transformation(self, axis: Axis, step: Any = 0.0) -> optax.GradientTransformation:
-        flat = [optax.stateless(lambda gradient, _: total(gradient, axis))]
+        own = [optax.stateless(lambda gradient, _: total(gradient, axis))]
         if self.max_grad_norm is not None:
-            flat.append(optax.clip_by_global_norm(self.max_grad_norm))
+            own.append(optax.clip_by_global_norm(self.max_grad_norm))
         if self.optimizer is None:
-            flat += [optax.scale_by_adam(), optax.scale(step)]
-        # On one flat vector each stage is one kernel. A user's optimiser may care about shapes.
-        return optax.chain(optax.flatten(optax.chain(*flat)), self.optimizer or optax.identity())
+            own += [optax.scale_by_adam(), optax.scale(step)]
+        # A user's optimiser may care about shapes.
+        return optax.chain(_joined(optax.chain(*own)), self.optimizer or optax.identity())
+
+
+def _joined(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`inner` on all small arrays as one vector, so that each of its stages is one kernel.
+
+    A large array stays apart, where it can be updated as soon as its gradient is known.
+    """
+
+    def join(values: Tree) -> tuple[Tree, Callable[..., Tree]]:
+        leaves, structure = jax.tree.flatten(values)
+        small, unravel = ravel_pytree([x if x.size < _LARGE else None for x in leaves])
+
+        def part(small: jax.Array, large: list[jax.Array]) -> Tree:
+            rest = iter(large)
+            return structure.unflatten(next(rest) if x is None else x for x in unravel(small))
+
+        return (small, [x for x in leaves if x.size >= _LARGE]), part
+
+    def update(gradients: Tree, state: optax.OptState, params: Tree = None) -> tuple:
+        gradients, part = join(gradients)
+        changes, state = inner.update(gradients, state)
+        return part(*changes), state
+
+    return optax.GradientTransformation(lambda params: inner.init(join(params)[0]), update)
 
 
 def repeat(

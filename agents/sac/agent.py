@@ -71,7 +71,8 @@ class SAC(SACSettings, Agent):
         is_plain = not (has_images(spec) or self.memory or branch_sizes(spec.action))
         return self.with_defaults(
             n_step=1 if is_plain and ActionLayout(spec).dimensions > 2 else 3,
-            rollout=1,
+            # Every learning phase has a fixed cost, which eight updates or so hide.
+            rollout=max(16 // num_envs, 1),
             layer_norm="critic",
             batch=64 if has_images(spec) else 256,
             capacity=100_000 if has_images(spec) or self.memory else 1_000_000,

@@ -84,7 +84,8 @@ def ppo_run():
 
 @pytest.fixture(scope="module")
 def sac_run():
-    agent = SAC(hidden=(32,), batch=32, warmup=4000, capacity=2000, gamma=0.5, learning_rate=0.005)
+    sizes = {"hidden": (32,), "rollout": 1, "batch": 32, "warmup": 4000, "capacity": 2000}
+    agent = SAC(gamma=0.5, learning_rate=0.005, **sizes)
     return Loop(agent, TwoLegal()).run(2000)
 
 
@@ -171,7 +172,7 @@ def test_a_huber_critic_with_an_optimiser_of_its_own_and_fractional_updates():
 
     optimizer = optax.adamw(optax.cosine_decay_schedule(0.01, 100))
     sizes = {"hidden": (4,), "critic_hidden": (6,), "batch": 8, "capacity": 64, "warmup": 10}
-    loop = Loop(HuberSAC(optimizer=optimizer, updates_per_step=0.1, **sizes), Counter())
+    loop = Loop(HuberSAC(optimizer=optimizer, rollout=1, updates_per_step=0.1, **sizes), Counter())
     state, blocks, metrics = loop.run(25)
     assert state.updates == 9
     assert 0 < metrics["large_errors"].max() <= 1

@@ -2,6 +2,7 @@
 
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jax_toys import Everything
 from loops import Loop
 
-from matinee.agents import PPO, SAC
+from matinee.agents import PPO, SAC, Agent
+from matinee.agents.agent import Loss
 from matinee.agents.ppo.agent import _values
 from matinee.agents.sac.expectation import expected_q
 from matinee.networks import MLP
@@ -205,3 +207,24 @@ def test_an_update_on_four_devices_equals_that_on_one(name):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), four, one)
     moved = jax.tree.map(lambda a, b: np.abs(a - b).max(), one[0].model.params, state.model.params)
     assert max(jax.tree.leaves(moved)) > 1e-3
+
+
+def test_small_and_large_arrays_take_the_steps_of_plain_adam():
+    agent = Agent(hidden=(128, 128), learning_rate=0.01, schedule="constant", max_grad_norm=0.5)
+    spec = EnvSpec(Real((3,)), Category(2))
+    state = jax.jit(lambda: agent.init(spec, KEY, 1))()
+    reference = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.01))
+
+    def loss(params):
+        return optax.tree.sum(jax.tree.map(lambda x: jnp.sin(x + 1), params))
+
+    @jax.jit
+    def step(state, params, moments):
+        state, _ = agent.descend(state, lambda m: Loss(loss(m.params), {}), jnp.ones(1), 0, None)
+        changes, moments = reference.update(jax.grad(loss)(params), moments)
+        return state, optax.apply_updates(params, changes), moments
+
+    both = state, state.model.params, reference.init(state.model.params)
+    state, params, _ = step(*step(*step(*both)))
+    chex.assert_trees_all_close(state.model.params, params, atol=1e-5)
+    assert (128, 128) in [x.shape for x in jax.tree.leaves(state.optimizer)]

@@ -6,6 +6,7 @@ import chex
 import gym_toys
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -24,7 +25,7 @@ from matinee.utils import Real
 from matinee.utils.trees import count_bytes
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
-SMALL_SAC = SAC(hidden=(4,), batch=8, warmup=8, capacity=4096, updates_per_step=0.3)
+SMALL_SAC = SAC(hidden=(4,), rollout=1, batch=8, warmup=8, capacity=4096, updates_per_step=0.3)
 PUSH = Counter(action_spec=Real((), -1, 1))
 
 
@@ -105,12 +106,35 @@ def test_what_is_compiled_early_is_what_runs(env, seeds, compiled):
         engine.start()
         if early:
             engine.compile_early()
-            engine.await_compiling()
+            engine.finish_compiling()
         compiled.clear()
         engine.advance(1, 0, [Tally() for _ in engine.members], bool)
         return len(compiled)
 
     assert compilations(early=True) == compilations(early=False) - 1
+
+
+@pytest.mark.slow
+def test_weak_types_from_an_environment_or_an_agent_compile_nothing_twice(compiled):
+    class Masked(Counter):
+        def action_masks(self, state):
+            return jnp.full(self.action_spec.n, True)
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Forgetful(Agent):
+        def init(self, *arguments):
+            return super().init(*arguments).replace(extra=jnp.float32(0))
+
+        def learn(self, state, *_):
+            return state.replace(extra=1.0), {}
+
+    for env in (Masked(action_spec=gymnasium.spaces.Discrete(2)), gym_toys.Counter):
+        engine = engine_for(Forgetful(hidden=(), rollout=2), env, devices=1)
+        engine.start()
+        engine.advance(1, 0, [Tally()], bool)
+        compiled.clear()
+        engine.advance(2, 0, [Tally()], bool)
+        assert not compiled
 
 
 def test_a_metric_that_is_not_one_number_is_named():
