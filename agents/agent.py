@@ -195,7 +195,8 @@ def _joined(inner: optax.GradientTransformation) -> optax.GradientTransformation
 
         def part(small: jax.Array, large: list[jax.Array]) -> Tree:
             rest = iter(large)
-            return structure.unflatten(next(rest) if x is None else x for x in unravel(small))
+            merged = [next(rest) if x is None else x for x in unravel(small)]
+            return jax.tree.unflatten(structure, merged)
 
         return (small, [x for x in leaves if x.size >= _LARGE]), part
 
