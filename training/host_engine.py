@@ -87,6 +87,8 @@ class HostEngine(BlockEngine):
             agent, env, self.placed_shapes().state, seed, first_lane, drop
         )
         self._acting: State | None = None
+        # One thread for good: each new one would have the allocator fetch fresh memory.
+        self._learner = ThreadPoolExecutor(1)
 
     def advance(
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
@@ -101,7 +103,7 @@ class HostEngine(BlockEngine):
         self._acting = self._acting or self.carry.state
         phase: Future[_Outcome] = Future()
         phase.set_result((self.carry.state, [False] * len(tallies)))
-        with ThreadPoolExecutor(1) as learner, contextlib.ExitStack() as ending:
+        with contextlib.ExitStack() as ending:
             ending.callback(lambda: phase.result())
             for iteration in range(self.iteration, self.iteration + count):
                 collected = self._collector.collect(
@@ -114,7 +116,7 @@ class HostEngine(BlockEngine):
                     latest = [self._on_all_machines(tally) for tally in latest]
                 broken = [bool(tally.fault) for tally in latest]
                 if is_alone and self.agent.off_policy:
-                    earlier, phase = phase, learner.submit(learn, block, latest, phase)
+                    earlier, phase = phase, self._learner.submit(learn, block, latest, phase)
                     self._acting, failed = earlier.result()
                 else:
                     self._acting, failed = learn(block, latest, phase)
