@@ -125,6 +125,13 @@ class Hybrid:
         discrete = branch_sums(chosen * self.log_probabilities, self.layout.branches)
         return self._parts(self._density(normal), discrete, chosen)
 
+    def shortfall(self, action: Action) -> jax.Array:
+        """[..., branches]: the likeliest option's log-probability, less the chosen one's."""
+        branches = self.layout.branches
+        chosen = one_hot(action.discrete, branches)
+        best = per_branch(lambda x: x.max(-1, keepdims=True), self.logits, branches)
+        return (best - branch_sums(chosen * self.logits, branches)) * self.layout.usage(chosen)[1]
+
     def entropy(self) -> jax.Array:
         """Per part, before any squashing; an argument counts by the chance that it is used."""
         return self._entropy(0.5 + _HALF_LOG_TAU + self.log_std)

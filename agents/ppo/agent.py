@@ -63,11 +63,14 @@ class PPO(PPOSettings, Agent):
         return 256 if wide else 16
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
-        rollout = self.rollout or max(2048 // num_envs, 32)
+        # An argument learns only from the steps that choose it. On too few of those it lags, and
+        # its option is dropped before it has had a chance.
+        steps, minibatches = (8192, 16) if spec.arguments else (2048, 8)
+        rollout = self.rollout or max(steps // num_envs, 32)
         items = num_envs * -(-rollout // self._length)
         agent = self.with_defaults(
             rollout=rollout,
-            minibatches=min(8, items),
+            minibatches=min(minibatches, items),
             epochs=4 if has_images(spec) else 8,
             # An encoder's features grow as it learns, and would saturate the layers after it.
             layer_norm="both" if has_images(spec) else "none",

@@ -186,10 +186,12 @@ class SAC(SACSettings, Agent):
         assert self.n_step, "Call agent.resolve(spec, num_envs) first."
         before = self.burn_in if self.memory else 0
         learned = slice(before, len(windows.reward) - self.n_step + 1)
-        reward, discount, cut = take(
-            (windows.reward, self.gamma * windows.discount, windows.cut), slice(before, None)
-        )
-        rewards, factor, last = n_step_rewards(reward, discount, cut, self.n_step)
+        rows = take(windows, slice(before, None))
+        cut = rows.cut
+        if self.n_step > 1 and state.model.layout.branches:
+            cut = jnp.asarray(cut).at[:-1].max(_outgrown(state.model, take(rows, slice(1, None))))
+        discount = self.gamma * rows.discount
+        rewards, factor, last = n_step_rewards(rows.reward, discount, cut, self.n_step)
         # Without memory, only the rows that are learned or bootstrapped from need encoding.
         at_last = before + last, jnp.arange(last.shape[1])
         seen = windows if self.memory else take(windows, learned)
@@ -276,6 +278,17 @@ class SAC(SACSettings, Agent):
 
 def _update_keys(key: jax.Array, index: jax.Array) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, index))
+
+
+def _outgrown(model: Model, rows: Block) -> jax.Array:
+    """Where [...] replay took a discrete option that the policy has since learned to avoid.
+
+    A target stops short of those. Otherwise an option that only the early policy took is blamed
+    for that policy's next mistakes, is never tried again, and learning stalls. A soft policy's
+    shortfall is the value lost over the temperature, so a row let through costs little.
+    """
+    (features,) = model.features(rows.observation, rows.memory, sides=("actor",))
+    return (model.distribution(features, rows.mask).shortfall(rows.action) > 1).any(-1)
 
 
 def _outlook(

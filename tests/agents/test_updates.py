@@ -1,5 +1,6 @@
 """Single updates, against values worked out by other means."""
 
+import dataclasses
 import itertools
 
 import chex
@@ -76,18 +77,20 @@ def test_every_successor_is_valued_with_the_memory_that_led_to_it(memory):
     np.testing.assert_allclose(next_value[bootstraps], expected[1][bootstraps], atol=1e-5)
 
 
+class Reporting(SAC):
+    def critic_loss(self, q, target):
+        return super().critic_loss(q, target)[0], {"target": target}
+
+
+class Choices(Plain):
+    action_spec = {"kind": Category(3), "gear": Category(2)}  # noqa: RUF012
+    arguments = None
+
+    def step(self, key, state, action):
+        return super().step(key, state, action | {"push": jnp.zeros(2)})
+
+
 def test_the_sac_target_uses_the_next_mask():
-    class Reporting(SAC):
-        def critic_loss(self, q, target):
-            return super().critic_loss(q, target)[0], {"target": target}
-
-    class Choices(Plain):
-        action_spec = {"kind": Category(3), "gear": Category(2)}  # noqa: RUF012
-        arguments = None
-
-        def step(self, key, state, action):
-            return super().step(key, state, action | {"push": jnp.zeros(2)})
-
     loop = Loop(Reporting(hidden=(8,), rollout=2, n_step=2, capacity=16), Choices(), num_envs=1)
     state, block = first_block(loop)
     only = np.array([[[0, 1, 0, 0, 1]]] * 2, bool)
@@ -99,6 +102,44 @@ def test_the_sac_target_uses_the_next_mask():
     assert jax.jit(loop.agent.update)(state, block, KEY)[1]["target"] == pytest.approx(
         float(expected), abs=1e-5
     )
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_sac_target_stops_before_an_option_that_the_policy_avoids(memory):
+    sizes = {"hidden": (8,), "memory_size": 4, "burn_in": 0, "sequence": 1, "capacity": 16}
+    agent = Reporting(rollout=3, n_step=3, gamma=0.5, initial_temperature=1e-9, **sizes)
+    loop = Loop(dataclasses.replace(agent, memory=memory), Choices(), num_envs=1)
+    state, block = first_block(loop)
+    # Every value is 0, and everywhere the logits are these.
+    blank = jax.tree.map(np.zeros_like, state.model.params)
+    head = jax.tree.map(
+        lambda x: np.float32([5, 3, 0, -0.9, -1.1]) if x.ndim == 1 else x, blank["actor_head"]
+    )
+    model = state.model.with_params(blank | {"actor_head": head})
+    model = model.with_params({"log_temperature": state.model.params["log_temperature"]})
+    state, update = loop.agent.adopt(state, model), jax.jit(loop.agent.update)
+    block = block._replace(
+        reward=np.float32([[1], [2], [8]]),
+        cut=np.zeros((3, 1), bool),
+        discount=np.ones((3, 1)),
+        mask=np.ones_like(block.mask),
+    )
+    assert model.layout.branches == (2, 3)
+    for options, expected in [
+        ([(1, 2), (0, 0), (0, 1)], 1 + 2 / 2 + 8 / 4),
+        ([(0, 0), (0, 1), (0, 2)], 1 + 2 / 2),
+        ([(0, 0), (1, 0), (0, 0)], 1),
+    ]:
+        action = block.action._replace(discrete=np.int32(options)[:, None])
+        target = update(state, block._replace(action=action), KEY)[1]["target"]
+        assert target == pytest.approx(expected, abs=1e-5)
+
+
+def test_ppo_collects_longer_rollouts_for_arguments():
+    actions = {"kind": Category(2), "x": Real(1, -1, 1)}
+    for arguments, expected in [((), (128, 8)), ((Argument("x", "kind", (0,)),), (512, 16))]:
+        agent = PPO().resolve(EnvSpec(Real(3), actions, arguments=arguments), 16)
+        assert (agent.rollout, agent.minibatches) == expected
 
 
 def test_the_expected_q_equals_a_sum_over_all_joint_actions():
