@@ -37,5 +37,5 @@ class SACSettings(AgentSettings):
     """The first weight of the entropy; it is learned from there."""
     continuous_entropy: Annotated[float, SWEEPABLE] = -1.0
     """The entropy target of each continuous dimension."""
-    discrete_entropy: Annotated[float, Interval(ge=0, lt=1), SWEEPABLE] = 0.2
+    discrete_entropy: Annotated[float, Interval(ge=0, lt=1), SWEEPABLE] = 0.5
     """The entropy target of each branch, as a share of the most that its mask allows."""
