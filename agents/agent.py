@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jax.flatten_util import ravel_pytree
 
 from ..networks.actor_critic import SIDES, ActorCritic, Side, next_memory
 from ..networks.distributions import draw_noise
@@ -19,11 +18,11 @@ from ..utils.axes import Axis, device_count, total
 from ..utils.block import Block
 from ..utils.specs import EnvSpec, Tree
 from .model import Model
+from .optimizer import make_optimizer
 from .settings import AgentSettings
 
 Metrics: TypeAlias = dict[str, jax.Array]
 Carry = TypeVar("Carry")
-_LARGE = 2**14  # weights; checkpoints depend on it
 
 
 class State(struct.PyTreeNode):
@@ -99,7 +98,7 @@ class Agent(AgentSettings):
 
     def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
         model = self.init_model(spec, key)
-        return State(model, self._transformation(None).init(model.params), jnp.uint32(0))
+        return State(model, make_optimizer(self).init(model.params), jnp.uint32(0))
 
     def adopt(self, state: State, model: Model) -> State:
         """A fresh `state` that starts from another run's weights and statistics."""
@@ -148,7 +147,7 @@ class Agent(AgentSettings):
 
         params = state.model.params
         (value, result), gradients = jax.value_and_grad(mean_loss, has_aux=True)(params)
-        changes, optimizer = self._transformation(axis, -self._rate(state, progress)).update(
+        changes, optimizer = make_optimizer(self, axis, self._rate(state, progress)).update(
             gradients, state.optimizer, params
         )
         model = state.model.with_params(optax.apply_updates(params, changes))
@@ -172,40 +171,6 @@ class Agent(AgentSettings):
         if callable(self.learning_rate):
             return self.learning_rate(state.updates.astype(jnp.int32))
         return self.learning_rate * (1 - progress if self.schedule == "linear" else 1)
-
-    def _transformation(self, axis: Axis, step: Any = 0.0) -> optax.GradientTransformation:
-        own = [optax.stateless(lambda gradient, _: total(gradient, axis))]
-        if self.max_grad_norm is not None:
-            own.append(optax.clip_by_global_norm(self.max_grad_norm))
-        if self.optimizer is None:
-            own += [optax.scale_by_adam(), optax.scale(step)]
-        # A user's optimiser may care about shapes.
-        return optax.chain(_joined(optax.chain(*own)), self.optimizer or optax.identity())
-
-
-def _joined(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """`inner` on all small arrays as one vector, so that each of its stages is one kernel.
-
-    A large array stays apart, where it can be updated as soon as its gradient is known.
-    """
-
-    def join(values: Tree) -> tuple[Tree, Callable[..., Tree]]:
-        leaves, structure = jax.tree.flatten(values)
-        small, unravel = ravel_pytree([x if x.size < _LARGE else None for x in leaves])
-
-        def part(small: jax.Array, large: list[jax.Array]) -> Tree:
-            rest = iter(large)
-            merged = [next(rest) if x is None else x for x in unravel(small)]
-            return jax.tree.unflatten(structure, merged)
-
-        return (small, [x for x in leaves if x.size >= _LARGE]), part
-
-    def update(gradients: Tree, state: optax.OptState, params: Tree = None) -> tuple:
-        gradients, part = join(gradients)
-        changes, state = inner.update(gradients, state)
-        return part(*changes), state
-
-    return optax.GradientTransformation(lambda params: inner.init(join(params)[0]), update)
 
 
 def repeat(

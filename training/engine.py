@@ -175,8 +175,7 @@ class Engine(ABC):
         """`learn`, in the form that is quickest here."""
         # One seed's update fits a CPU's cache, and all seeds' at once does not. Replay would be
         # copied on its way through the loop over seeds.
-        is_cpu = self.placement.devices[0].platform == "cpu"
-        in_turn = is_cpu and self.placement.seeds and self.shapes.replay is None
+        in_turn = self.placement.on_cpu and self.placement.seeds and self.shapes.replay is None
         return sequential_vmap(self.learn) if in_turn else self.learn
 
     def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:

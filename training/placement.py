@@ -35,6 +35,7 @@ class Placement:
 
     def __init__(self, devices: Sequence[Any], seeds: int | None = None) -> None:
         self.devices, self.seeds = list(devices), seeds
+        self.on_cpu = self.devices[0].platform == "cpu"
         self.axis = "devices" if len(devices) > 1 and not seeds else None
         self.batch_axis = "seeds" if seeds else None
         self._mesh = Mesh(np.array(self.devices), "devices")
@@ -45,7 +46,7 @@ class Placement:
         if self.seeds:
             axes = tuple(None if part is COMMON else 0 for part in inputs)
             function = jax.vmap(function, axes, axis_name=self.batch_axis)
-        if self.devices[0].platform == "cpu":
+        if self.on_cpu:
             options["compiler_options"] = _FOR_CPUS | (_FOR_BUSY_CORES if self.seeds else {})
         if len(self.devices) > 1:
             specs = {"in_specs": self._specs(inputs), "out_specs": self._specs(outputs)}
@@ -68,7 +69,7 @@ class Placement:
         return jax.jit(
             whole if self.seeds else function,
             out_shardings=self._shardings(outputs),
-            compiler_options=_FOR_ONE_CALL if self.devices[0].platform == "cpu" else None,
+            compiler_options=_FOR_ONE_CALL if self.on_cpu else None,
         )
 
     def put(self, values: Tree, parts: Any, local: bool = False) -> Tree:
