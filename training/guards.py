@@ -18,10 +18,8 @@ _LEAST_STEPS = 10_000
 
 
 def check_memory(engine: Engine) -> None:
-    devices = engine.placement.devices
-    is_cpu = devices[0].platform == "cpu"
     available = free_bytes(jax.local_devices()[0]) * (
-        jax.process_count() if is_cpu else len(devices)
+        jax.process_count() if engine.placement.on_cpu else len(engine.placement.devices)
     )
     row = count_bytes(engine.shapes.state.model.network.blank_inputs())
     runs = len(engine.members)

@@ -35,7 +35,7 @@ class HostReplay:
         if choice == "host" and not can:
             raise MatineeError("replay_on=host is for SAC's own learn, one seed and one machine.")
         room = _MOST_OF_DEVICE * len(devices) * free_bytes(jax.local_devices()[0])
-        is_too_big = devices[0].platform != "cpu" and count_bytes(engine.shapes.replay) > room
+        is_too_big = not engine.placement.on_cpu and count_bytes(engine.shapes.replay) > room
         return cls(engine) if choice == "host" or (can and is_too_big) else None
 
     def __init__(self, engine: "Engine") -> None:
