@@ -15,6 +15,7 @@ from ..networks.actor_critic import SIDES, ActorCritic, Side, next_memory
 from ..networks.distributions import draw_noise
 from ..utils.actions import Action
 from ..utils.axes import Axis, device_count, total
+from ..utils.backend import apply_if, on_accelerator
 from ..utils.block import Block
 from ..utils.specs import EnvSpec, Tree
 from .model import Model
@@ -23,6 +24,7 @@ from .settings import AgentSettings
 
 Metrics: TypeAlias = dict[str, jax.Array]
 Carry = TypeVar("Carry")
+UNRESOLVED = "Call agent.resolve(spec, num_envs) first."
 
 
 class State(struct.PyTreeNode):
@@ -49,14 +51,23 @@ class Agent(AgentSettings):
 
     # Whether it may act with the weights of one phase earlier, and so act while it learns.
     off_policy: ClassVar[bool] = False
+    default_envs: ClassVar[int] = 16
 
-    def default_envs(self, wide: bool) -> int:
-        """How many environments to run. `wide` means JAX environments on an accelerator."""
-        return 16
+    def for_accelerator(
+        self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
+    ) -> tuple[Self, int]:
+        """The agent and its number of JAX environments, sized for `steps` on an accelerator.
+
+        `num_envs` is the user's choice, if any; otherwise the result is at most `most_envs`.
+        `resolve` then chooses whatever is still open.
+        """
+        return self, num_envs or self.default_envs
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         """The agent with every open setting chosen. The other methods expect this."""
-        return self.with_defaults(rollout=128, layer_norm="none")
+        shared = ("learning_rate", "gamma", "hidden", "activation")
+        usual = {name: getattr(AgentSettings, name) for name in shared}
+        return self.with_defaults(**usual, rollout=128, layer_norm="none")
 
     def batch_size(self, num_envs: int) -> int:
         """Transitions per gradient step, which decides whether several CPU devices pay."""
@@ -74,6 +85,7 @@ class Agent(AgentSettings):
         return agent
 
     def network(self, spec: EnvSpec) -> ActorCritic:
+        assert self.hidden is not None and self.activation is not None, UNRESOLVED
         normalized: dict[str, tuple[Side, ...]] = {"critic": ("critic",), "both": SIDES}
         return ActorCritic(
             spec=spec,
@@ -168,6 +180,7 @@ class Agent(AgentSettings):
         return {} if self.optimizer else {"learning_rate": jnp.float32(self._rate(state, progress))}
 
     def _rate(self, state: State, progress: Any) -> Any:
+        assert self.learning_rate is not None, UNRESOLVED
         if callable(self.learning_rate):
             return self.learning_rate(state.updates.astype(jnp.int32))
         return self.learning_rate * (1 - progress if self.schedule == "linear" else 1)
@@ -179,19 +192,35 @@ def repeat(
     count: Any,
     axis: Axis,
     stop: Callable[[Metrics], jax.Array] | None = None,
+    most: int | None = None,
 ) -> tuple[Carry, Metrics]:
-    """Call `step(carry, index)` `count` times or until `stop`; average `descend`'s metrics."""
+    """Call `step(carry, index)` `count` times or until `stop`; average `descend`'s metrics.
+
+    With a Python integer as `count`, the loop has a fixed length and `jax.grad` passes through it.
+    For a traced `count`, give its upper bound as `most`: an accelerator then makes that many turns
+    and discards the surplus, which is quicker there than a loop of unknown length.
+    """
     step = jax.jit(step)  # traced once, for the metrics' names and for the loop
     start = jnp.int32(0)
     sums = dict.fromkeys(jax.eval_shape(step, carry, start)[1], jnp.float32(0))
 
-    def body(loop: tuple) -> tuple:
+    def goes_on(loop: tuple) -> jax.Array:
+        return (loop[0] < count) & ~loop[1]
+
+    def turn(loop: tuple) -> tuple:
         index, _, carry, sums = loop
         carry, metrics = step(carry, index)
         stopped = jnp.bool_(False) if stop is None else stop(metrics)
         return index + 1, stopped, carry, optax.tree.add(sums, metrics)
 
-    made, _, carry, sums = jax.lax.while_loop(
-        lambda loop: (loop[0] < count) & ~loop[1], body, (start, jnp.bool_(False), carry, sums)
-    )
+    loop = start, jnp.bool_(False), carry, sums
+    is_fixed = isinstance(count, int)
+    length = count if is_fixed else most if on_accelerator() else None
+    if length is None:
+        loop = jax.lax.while_loop(goes_on, turn, loop)
+    elif is_fixed and stop is None:
+        loop = jax.lax.fori_loop(0, length, lambda _, x: turn(x), loop)
+    else:
+        loop = jax.lax.fori_loop(0, length, lambda _, x: apply_if(goes_on(x), turn, x), loop)
+    made, _, carry, sums = loop
     return carry, {name: x / jnp.maximum(made, 1) for name, x in total(sums, axis).items()}

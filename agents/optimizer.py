@@ -12,6 +12,8 @@ from ..utils.specs import Tree
 from .settings import AgentSettings
 
 _LARGE = 2**14  # weights; checkpoints depend on it
+# Too small to change a step, but it keeps the step's own derivative finite where a gradient is 0.
+_UNDER_ROOT = 1e-30
 
 
 def make_optimizer(
@@ -22,7 +24,7 @@ def make_optimizer(
     if settings.max_grad_norm is not None:
         own.append(optax.clip_by_global_norm(settings.max_grad_norm))
     if settings.optimizer is None:
-        own += [optax.scale_by_adam(), optax.scale(-rate)]
+        own += [optax.scale_by_adam(eps_root=_UNDER_ROOT), optax.scale(-rate)]
     # A user's optimiser may care about shapes.
     return optax.chain(_joined(optax.chain(*own)), settings.optimizer or optax.identity())
 

@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ..utils.backend import unroll
+
 
 def generalized_advantages(
     reward: jax.Array,
@@ -28,7 +30,8 @@ def generalized_advantages(
         advantage = row[0] + row[1] * advantage
         return advantage, advantage
 
-    return jax.lax.scan(earlier, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+    last = jnp.zeros_like(errors[0])
+    return jax.lax.scan(earlier, last, (errors, decays), reverse=True, unroll=unroll(32))[1]
 
 
 def n_step_rewards(

@@ -13,9 +13,9 @@ Activation = Literal["tanh", "relu", "swish", "elu", "gelu", "leaky_relu"]
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Settings):
-    """Settings that default to None or auto are chosen from the spec, and recorded with the run."""
+    """Settings that default to None or auto are chosen when a run starts, and recorded with it."""
 
-    learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 3e-4
+    learning_rate: Annotated[NonNegative | Callable[..., Any] | None, SWEEPABLE] = 3e-4
     """Adam's step size. In Python it may be an optax schedule over gradient steps."""
     schedule: Schedule = "constant"
     """Whether a numeric learning rate stays constant or falls to 0 at the end of the run."""
@@ -23,15 +23,15 @@ class AgentSettings(Settings):
     """Any optax transformation, in place of Adam, its learning rate and its schedule."""
     max_grad_norm: Annotated[Positive | None, SWEEPABLE] = None
     """Clip the norm of the whole gradient to this."""
-    gamma: Annotated[Fraction, SWEEPABLE] = 0.99
+    gamma: Annotated[Fraction | None, SWEEPABLE] = 0.99
     """The discount per step."""
     rollout: Count | None = None
     """Steps per environment between two learning phases."""
-    hidden: tuple[Count, ...] = (64, 64)
+    hidden: tuple[Count, ...] | None = (64, 64)
     """Widths of the actor's hidden layers, and of the critic's unless those are given."""
     critic_hidden: tuple[Count, ...] | None = None
     """Widths of the critic's hidden layers."""
-    activation: Activation | Callable[..., Any] = "tanh"
+    activation: Activation | Callable[..., Any] | None = "tanh"
     """The activation of the hidden layers."""
     layer_norm: Literal["auto", "none", "critic", "both"] = "auto"
     """Which sides have LayerNorm in their hidden layers; auto lets the agent choose."""

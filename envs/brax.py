@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -57,12 +58,13 @@ class BraxEnv:
     `episode_length` counts the environment's steps, of which an action takes `action_repeat`.
     """
 
+    restarts_early = True  # a restart keeps only the lane's physical parameters
+
     def __init__(self, env: Any, episode_length: int = 1000, action_repeat: int = 1) -> None:
         _refuse_training_wrappers(env)
         self.env, self.action_repeat = env, action_repeat
         self.max_episode_steps = math.ceil(episode_length / action_repeat)
-        # Physics is slow to trace, and `jit` does that only once.
-        self._begin, self._advance = jax.jit(self._reset_inner), jax.jit(self._step_inner)
+        self._begin, self._advance = map(self._traced_once, (self._reset_inner, self._step_inner))
         _, observation = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
         self.observation_spec = jax.tree.map(lambda x: Real(x.shape), observation)
         self.action_spec = Real((env.action_size,), -1, 1)
@@ -98,6 +100,9 @@ class BraxEnv:
         inner = self._begin(jax.random.key_data(key), model)
         totals = jax.tree.map(lambda x: jnp.zeros(x.shape), inner.metrics)
         return State(inner, totals, model), inner.obs
+
+    def _traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(function)  # physics is slow to trace
 
     def _reset_inner(self, key: jax.Array, model: dict[int, jax.Array]) -> Any:
         return self.env.reset(key)

@@ -9,19 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete, Space
 
+from ..utils.backend import on_accelerator
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
 from ..utils.specs import MASK, EnvSpec, Tree, branch_sizes, leaves, map_leaves
 from ..utils.trees import select
 from ..utils.values import conform, conform_mask
+from . import restarts
+from .cost import count_operations
 from .declare import declare
-from .lanes import EMPTY_MASK, CompiledLanes, Step, faults
+from .lanes import CACHE, EMPTY_MASK, CompiledLanes, Step, faults
 from .settings import EnvSettings
 from .spaces import from_space, from_spaces
 from .state_layout import StateLayout, as_arrays
 
 # `fold_in(key, i)` equals `split(key)[i]`, so this must exceed any split that a step makes.
 _RESET_STREAM = 2**31 - 1
+# In operations. Classic control has under 200 in a step or a reset, and physics has over 10,000.
+_CHEAP_RESET, _SLOW_STEP = 500, 8000
+_STEPS_PER_CHEAP_RESET = 20
 
 
 @runtime_checkable
@@ -35,6 +41,7 @@ class JaxEnv(Protocol):
     - `render(state)`, which gets NumPy arrays and returns a uint8 picture [H, W, 3];
     - `restart(key, state)`, used in place of `reset` after a lane's first episode, to carry
       something over from the last state;
+    - `restarts_early = True`, if `restart` reads nothing that `step` changes;
     - `images`, `entities`, `privileged`, `arguments` and `action_bounds`, as in `EnvSettings`.
     """
 
@@ -60,7 +67,8 @@ class JaxEnv(Protocol):
 class JaxLanes(CompiledLanes):
     """Copies of a `JaxEnv`, with the time limit, resets and guards added.
 
-    The state is `{"arrays": [...], "steps": int32 [L]}`. A start that was faulty is marked by the
+    The state holds the environment's `arrays`, each episode's `steps`, the `key` of each lane's
+    next start, and perhaps a cache of those starts. A start that was faulty is marked by the
     negated fault in `steps`, and is reported by the following step.
     """
 
@@ -73,29 +81,60 @@ class JaxLanes(CompiledLanes):
         self.max_episode_steps = check("max_episode_steps", limit, Count | None)
 
         key = jax.eval_shape(jax.random.key, 0)
-        state, _, mask = _trace("reset", self._begin, key, None)
+        state, _, mask = _trace("reset", self._begin, key, None).out_info
         self.spec = declare(_spec(env, masked=mask is not None), settings, env)
         self._layout = StateLayout.of(state)
-        self._settle_types(key)
+        self._step_cost, self._restart_cost = map(count_operations, self._settle_types(key))
+        self.is_slow, self.num_envs = self._step_cost > _SLOW_STEP, getattr(env, "num_lanes", None)
+        self.uses_warp = getattr(env, "uses_warp", False)
+        cheap = max(_CHEAP_RESET, self._step_cost // _STEPS_PER_CHEAP_RESET)
+        self._restart_is_cheap = self._restart_cost <= cheap
+        can_keep = getattr(env, "restarts_early", not hasattr(env, "restart"))
+        self._keeps_spares = can_keep and not self._restart_is_cheap
 
     def reset(self, keys: jax.Array) -> tuple[Tree, Tree, jax.Array]:
-        return jax.vmap(self._start)(keys)
+        episode, observation, mask = starts = jax.vmap(self._start)(keys)
+        cache = {CACHE: restarts.no_spares(starts)} if self._keeps_spares else {}
+        return episode | cache | {"key": jax.random.key_data(keys)}, observation, mask
 
     def step(
         self, keys: jax.Array, state: Tree, action: Tree, batch_axis: str | None = None
     ) -> tuple[Tree, Step]:
-        state, step = jax.vmap(self._advance)(keys, state, action)
-        going_on = state, step.observation, step.mask
+        episode, step = jax.vmap(self._advance)(keys, _episode(state), action)
+        ended, going_on, cache = step.ended, (episode, step.observation, step.mask), {}
 
-        def restart_ended() -> Tree:
-            fresh = jax.vmap(self._restart)(keys, state)
-            return select(step.ended, fresh, going_on)
+        def draw() -> Tree:
+            return jax.vmap(self._restart)(jax.random.wrap_key_data(state["key"]), episode)
 
-        any_ended = step.ended.any()
-        if batch_axis is not None:  # a batched predicate would run both branches
-            any_ended = jax.lax.pmax(any_ended, batch_axis)
-        state, observation, mask = jax.lax.cond(any_ended, restart_ended, lambda: going_on)
-        return state, step._replace(observation=observation, mask=mask)
+        if self._keeps_spares:
+            now, cache[CACHE] = restarts.from_spares(
+                ended, draw, going_on, batch_axis, state[CACHE]
+            )
+        elif self._restart_is_cheap and on_accelerator():
+            now = restarts.on_every_step(ended, draw, going_on)
+        else:
+            now = restarts.on_demand(ended, draw, going_on, batch_axis)
+        key = jnp.where(ended[:, None], jax.random.key_data(keys), state["key"])
+        return now[0] | cache | {"key": key}, step._replace(observation=now[1], mask=now[2])
+
+    def step_within_episode(self, keys: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
+        episode, step = jax.vmap(self._advance)(keys, _episode(state), action)
+        # An environment need not be able to step on from its end, so the last step is repeated.
+        return state | select(step.ended, _episode(state), episode), step
+
+    def staggered(self, state: Tree) -> Tree:
+        steps, limit = state["steps"], self.max_episode_steps
+        if limit is None:
+            return state
+        groups = len(steps)
+        if not (self._keeps_spares or self._restart_is_cheap):  # each group pays for a restart
+            affordable = limit * self._step_cost // (_STEPS_PER_CHEAP_RESET * self._restart_cost)
+            groups = min(max(affordable, 1), groups)
+        head_starts = np.arange(len(steps)) % groups * limit // groups
+        return state | {"steps": jnp.where(steps < 0, steps, head_starts.astype(np.int32))}
+
+    def elapsed(self, state: Tree) -> jax.Array:
+        return state["steps"]
 
     def render(self, state: Tree) -> np.ndarray:
         if not hasattr(self.env, "render"):
@@ -108,8 +147,11 @@ class JaxLanes(CompiledLanes):
             )
         return picture
 
-    def _settle_types(self, key: jax.ShapeDtypeStruct) -> None:
-        """Widen the state's types until they stay the same, and check all else that is returned."""
+    def _settle_types(self, key: jax.ShapeDtypeStruct) -> tuple[Any, Any]:
+        """Widen the state's types until they stay the same, and check all else that is returned.
+
+        Returns the jaxprs of a step and of a restart.
+        """
         action = map_leaves(
             lambda _, leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.int32), self.spec.action
         )
@@ -117,10 +159,11 @@ class JaxLanes(CompiledLanes):
         while previous != self._layout:
             previous = self._layout
             state = previous.structure.unflatten(previous.leaves)
-            stepped, _ = _trace("step", self._transition, key, state, action)
-            restarted, *_ = _trace("restart", self._begin, key, state)
-            self._layout = previous.widened(stepped).widened(restarted)
+            step = _trace("step", self._transition, key, state, action)
+            restart = _trace("restart", self._begin, key, state)
+            self._layout = previous.widened(step.out_info[0]).widened(restart.out_info[0])
         _trace("reset", self._start, key)
+        return step.jaxpr, restart.jaxpr
 
     def _begin(self, key: jax.Array, last: Tree) -> tuple[Tree, Tree, Any]:
         """The state, observation and mask of a new episode, as the environment gives them."""
@@ -225,6 +268,10 @@ class JaxLanes(CompiledLanes):
         return fault
 
 
+def _episode(state: Tree) -> Tree:
+    return {"arrays": state["arrays"], "steps": state["steps"]}
+
+
 def _spec(env: JaxEnv, masked: bool) -> EnvSpec:
     observation, action = env.observation_spec, env.action_spec
     if isinstance(observation, Space):
@@ -238,9 +285,9 @@ def _spec(env: JaxEnv, masked: bool) -> EnvSpec:
 
 
 def _trace(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """The shapes and types of a function's results, without running it."""
+    """A function's jaxpr, and the shapes and types of its results, without running it."""
     try:
-        return jax.eval_shape(function, *arguments)
+        return jax.jit(function).trace(*arguments)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise MatineeError(
             f"The environment's {name} cannot be compiled: use jax.numpy throughout, and "

@@ -63,8 +63,13 @@ class PoolLanes(VectorLanes):
     def seed(self, seeds: list[int]) -> None:
         if self._rebuild:
             self.env.close()
+            del self.env  # a pool of robots takes gigabytes, which only this frees
             self.env = self._rebuild(seed=[seed % 2**31 for seed in seeds])
         super().seed(seeds)
+
+    def close(self) -> None:
+        if hasattr(self, "env"):
+            super().close()
 
     def advance(self, action: Tree) -> Endings:
         endings = super().advance(action)

@@ -42,12 +42,17 @@ def faults(spec: EnvSpec) -> tuple[str, ...]:
 
 
 EMPTY_MASK = 1
+# The entry of a compiled state that only saves work. Zeros may take its place at any time.
+CACHE = "cache"
 
 
 class CompiledLanes(ABC):
-    """JAX environments. Both methods are pure, and serve as many lanes as they are given keys."""
+    """JAX environments. The methods are pure, and serve as many lanes as they are given keys."""
 
     spec: EnvSpec
+    is_slow = False  # a step is as much work as physics, and as slow to compile
+    num_envs: int | None = None  # set if the simulator was built for one number of lanes
+    uses_warp = False  # its kernels are not XLA's, and its lanes share buffers
 
     @abstractmethod
     def reset(self, keys: Any) -> tuple[Tree, Tree, Any]:
@@ -59,9 +64,21 @@ class CompiledLanes(ABC):
     ) -> tuple[Tree, Step]:
         """Take the action tree of `ActionLayout.to_environment`, with fresh keys [L].
 
-        Resets are computed only on steps where some lane ends. Under `vmap`, name the mapped axis
-        in `batch_axis` to keep that saving.
+        Resets may be skipped on steps that need none. Under `vmap`, name the mapped axis in
+        `batch_axis` to keep that saving.
         """
+
+    def step_within_episode(self, keys: Any, state: Tree, action: Tree) -> tuple[Tree, Step]:
+        """As `step`, for a caller who has no use for a lane once its episode has ended."""
+        return self.step(keys, state, action)
+
+    def staggered(self, state: Tree) -> Tree:
+        """A state from `reset`, with the first episodes' time limits spread evenly."""
+        return state
+
+    def elapsed(self, state: Tree) -> Any:
+        """The steps [L] that each episode has used of its time limit, if that can be staggered."""
+        return 0
 
     @abstractmethod
     def render(self, state: Tree) -> np.ndarray:

@@ -36,7 +36,7 @@ def make_env(env: Any, num_envs: int | None = None, **settings: Any) -> Any:
     options = EnvSettings(**settings)
     num_envs = check("num_envs", num_envs, Count | None)
     if isinstance(env, str):
-        return _from_name(env, num_envs or 1, options)
+        return _from_name(env, num_envs, options)
     if _is_function(env):
         return _from_function(env, num_envs or 1, options, named=False)
     if options.env_args or options.workers:
@@ -86,8 +86,8 @@ def _adapter(name: str) -> ModuleType:
     return importlib.import_module(f".{name}", __package__)
 
 
-def _from_name(name: str, num_envs: int, settings: EnvSettings) -> Any:
-    prefix, task = _split(name)
+def _from_name(name: str, wanted: int | None, settings: EnvSettings) -> Any:
+    (prefix, task), num_envs = _split(name), wanted or 1
     if prefix == "unity":
         return _adapter("unity").make(task or None, num_envs, settings)
     if prefix == "envpool":
@@ -96,6 +96,8 @@ def _from_name(name: str, num_envs: int, settings: EnvSettings) -> Any:
         function = registry.maker(task)
     elif prefix == "dm_control":
         function = partial(_adapter("dm_env").make, task, bool(settings.max_episode_steps))
+    elif prefix == "playground":
+        function = partial(_adapter("playground").make, task, wanted)
     else:
         function = partial(_adapter(_JAX_PREFIXES[prefix]).make, task)
     return _from_function(function, num_envs, settings, named=True)

@@ -10,13 +10,21 @@ import numpy as np
 
 from ..utils.errors import MatineeError, require, unknown
 from ..utils.settings import check
+from ..utils.specs import Image
 from .brax import BraxEnv, State
+from .warp import LaneData, always_batched
 
 PRIVILEGED = "privileged_state"
+_PIXELS = "pixels/"
 
 
-def make(name: str, randomize: bool = True, **env_args: Any) -> "PlaygroundEnv":
-    """The registered environment. `env_args` override its config, by keys such as "noise.level"."""
+def make(
+    name: str, lanes: int | None, /, randomize: bool = True, **env_args: Any
+) -> "PlaygroundEnv":
+    """The registered environment. `env_args` override its config, by keys such as "noise.level".
+
+    A vision task is built for `lanes` environments, if that is given.
+    """
     playground = require("mujoco_playground", "playground")
     registry = playground.registry
     known = [*playground.dm_control_suite.ALL_ENVS, *playground.locomotion.ALL_ENVS]
@@ -30,8 +38,11 @@ def make(name: str, randomize: bool = True, **env_args: Any) -> "PlaygroundEnv":
             f"python -c \"from mujoco_playground import registry; registry.load('{name}')\""
         )
     config = registry.get_default_config(name).lock()
+    chosen: dict[str, Any] = {"impl": "jax"}
+    if env_args.get("vision"):  # only Warp can draw
+        chosen = {"impl": "warp"} | ({"vision_config.nworld": lanes} if lanes else {})
     try:
-        config.update_from_flattened_dict({"impl": "jax", **env_args})
+        config.update_from_flattened_dict(chosen | env_args)
     except (KeyError, AttributeError, TypeError) as error:
         raise MatineeError(f"The env_args do not fit the config of {name}: {error}") from error
     with contextlib.redirect_stdout(io.StringIO()):  # it prints a remark if there is none
@@ -52,16 +63,22 @@ class PlaygroundEnv(BraxEnv):
     """An `MjxEnv` as a `JaxEnv`. Each lane draws its physics once, and keeps it in its state."""
 
     def __init__(self, env: Any, randomizer: Callable[..., Any] | None) -> None:
-        if env.mjx_model.impl.value != "jax":
+        config, implementation = env.unwrapped._config, env.mjx_model.impl.value
+        if implementation not in ("jax", "warp"):
             raise MatineeError(
-                f"MJX's {env.mjx_model.impl.value!r} implementation is not supported, since it "
-                "shares buffers between environments. Set impl='jax' in the environment's config."
+                f"MJX's {implementation!r} implementation cannot run inside a compiled loop. "
+                "Set impl to 'jax' or 'warp' in the environment's config."
             )
+        if config.get("vision") and implementation != "warp":
+            raise MatineeError("A vision task needs impl='warp'. Leave impl out of env_args.")
         self._randomizer = randomizer
-        config = env.unwrapped._config
+        self.uses_warp = implementation == "warp"
+        self.num_lanes = config.vision_config.nworld if config.get("vision") else None
         super().__init__(env, config.get("episode_length", 1000), config.get("action_repeat", 1))
-        has_privileged = isinstance(spec := self.observation_spec, dict) and PRIVILEGED in spec
-        self.privileged = (PRIVILEGED,) if has_privileged else ()
+        names = self.observation_spec if isinstance(self.observation_spec, dict) else ()
+        self.privileged = (PRIVILEGED,) if PRIVILEGED in names else ()
+        for name in [name for name in names if name.startswith(_PIXELS)]:
+            self.observation_spec[name] = Image(self.observation_spec[name].shape, "float32")
 
     def reset(self, key: jax.Array) -> tuple[State, Any]:
         if self._randomizer is None:
@@ -73,15 +90,28 @@ class PlaygroundEnv(BraxEnv):
         return self._start(keys[0], varied)
 
     def render(self, state: State) -> np.ndarray:
-        return self.env.render(state.inner)
+        return self.env.render(self._unpacked(state.inner))
 
     def _reset_inner(self, key: jax.Array, model: dict[int, jax.Array]) -> Any:
         with self._using(model):
-            return self.env.reset(key)
+            inner = self.env.reset(key)
+        if self.uses_warp:
+            self._lane_data = LaneData(inner.data)
+        return self._packed(inner)
 
     def _step_inner(self, inner: Any, action: jax.Array, model: dict[int, jax.Array]) -> Any:
         with self._using(model):
-            return self.env.step(inner, action)
+            return self._packed(self.env.step(self._unpacked(inner), action))
+
+    def _traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        lanes = self.num_lanes
+        return always_batched(function, lanes) if lanes else super()._traced_once(function)
+
+    def _packed(self, inner: Any) -> Any:
+        return inner.replace(data=self._lane_data.pack(inner.data)) if self.uses_warp else inner
+
+    def _unpacked(self, inner: Any) -> Any:
+        return inner.replace(data=self._lane_data.unpack(inner.data)) if self.uses_warp else inner
 
     @contextlib.contextmanager
     def _using(self, model: dict[int, jax.Array]) -> Iterator[None]:

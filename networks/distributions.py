@@ -1,5 +1,6 @@
 """One distribution for any action tree: a Gaussian beside any number of masked branches."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -108,6 +109,10 @@ class Hybrid:
     @property
     def allowed(self) -> jax.Array:
         return self.logits > _FORBIDDEN
+
+    def unsquashed(self) -> "Hybrid":
+        """The distribution before tanh."""
+        return dataclasses.replace(self, squash=False)
 
     def mode(self) -> Action:
         return Action(self._squashed(self.mean), self._best(self.logits))

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from ..utils.actions import ActionLayout
+from ..utils.specs import Tree
 from .dense import dense
 from .distributions import Hybrid
 from .mlp import orthogonal
@@ -16,7 +17,7 @@ class HybridHead(nn.Module):
     """Features [..., F] and a mask [..., mask_size] to a distribution over any action tree."""
 
     layout: ActionLayout
-    squash: bool = False  # SAC's form: tanh, and a deviation that depends on the state
+    squash: bool = False  # tanh, and a deviation that depends on the state
     initial_std: float = 1.0
     action_scale: float = 1.0  # multiplies the mean and the deviation
 
@@ -34,6 +35,15 @@ class HybridHead(nn.Module):
         if self.action_scale != 1:
             mean, log_std = mean * self.action_scale, log_std + jnp.log(self.action_scale)
         return Hybrid.masked(mean, log_std, logits, mask, self.layout, self.squash)
+
+
+def widen(weights: Tree, layout: ActionLayout, log_factor: jax.Array) -> Tree:
+    """The weights of a `HybridHead` whose deviations are all exp(`log_factor`) times as wide."""
+    if "log_std" in weights:
+        return weights | {"log_std": weights["log_std"] + log_factor}
+    layer, dimensions = weights["Dense_0"], layout.dimensions
+    bias = layer["bias"].at[dimensions : 2 * dimensions].add(log_factor)
+    return weights | {"Dense_0": layer | {"bias": bias}}
 
 
 class ValueHead(nn.Module):

@@ -22,7 +22,7 @@ from ..utils.trees import is_key, named_leaves
 from .folder import remove, saved_steps
 from .machines import leads
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Checkpoints:
@@ -110,8 +110,13 @@ def read_meta(checkpoint: Path) -> dict[str, Any]:
     return meta
 
 
-def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
-    """One part as NumPy arrays in the structure of `like`, whatever devices wrote it."""
+def read_part(
+    checkpoint: Path, name: str, like: Tree, supplied: Mapping[str, Any] | None = None
+) -> Tree:
+    """One part as NumPy arrays in the structure of `like`, whatever devices wrote it.
+
+    `supplied` holds, by path, the arrays that the checkpoint is known to lack.
+    """
     import orbax.checkpoint as ocp
     from etils import epath
 
@@ -120,6 +125,7 @@ def read_part(checkpoint: Path, name: str, like: Tree) -> Tree:
         as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
         saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     saved, wanted = {unquote(key): x for key, x in saved.items()}, named_leaves(like)
+    saved |= supplied or {}
     for key in [key for key in saved.keys() & wanted if is_key(wanted[key])]:
         saved[key] = jax.random.wrap_key_data(saved[key])
     found = {key: x.shape for key, x in saved.items()}

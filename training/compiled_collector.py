@@ -5,11 +5,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..agents.agent import Agent, State
+from ..agents.agent import UNRESOLVED, Agent, State
+from ..agents.policy import Policy
 from ..envs.lanes import CompiledLanes
+from ..networks.actor_critic import ActorCritic
 from ..utils.axes import Axis
+from ..utils.backend import unroll
 from ..utils.block import Block
-from ..utils.specs import Tree
+from ..utils.specs import Tree, has_images
+from ..utils.trees import select
 from .keys import lane_keys
 
 
@@ -27,15 +31,27 @@ class Lanes(NamedTuple):
 class Report(NamedTuple):
     """What a block does not tell an agent, [T, L]."""
 
-    finished: jax.Array  # an episode ended here, and not by a fault
+    finished: jax.Array  # an episode ended here, and not by a fault or a staggered time limit
     scalars: dict[str, jax.Array]  # its return, length and own figures, where `finished`
     fault: jax.Array  # as in `Step`
 
 
-def start_lanes(env: CompiledLanes, state: State, key: jax.Array, num_envs: int) -> Lanes:
-    memory = jnp.asarray(state.model.network.blank_inputs(num_envs)[2])
-    so_far = jnp.zeros(num_envs), jnp.zeros(num_envs, jnp.int32)
-    return Lanes(*env.reset(lane_keys(key, num_envs)), memory, *so_far)
+def start_lanes(
+    env: CompiledLanes, state: State, key: jax.Array, num_envs: int, stagger: bool = True
+) -> Lanes:
+    """Reset `num_envs` environments. `stagger` spreads their first episodes' time limits."""
+    return first_lanes(env, state.model.network, lane_keys(key, num_envs), jnp.bool_(stagger))
+
+
+def first_lanes(
+    env: CompiledLanes, network: ActorCritic, keys: jax.Array, stagger: jax.Array
+) -> Lanes:
+    """As `start_lanes`, from keys [L] and a flag that may be traced."""
+    state, observation, mask = env.reset(keys)
+    state = select(stagger, env.staggered(state), state)
+    memory = jnp.asarray(network.blank_inputs(len(keys))[2])
+    so_far = jnp.zeros(len(keys)), jnp.zeros(len(keys), jnp.int32)
+    return Lanes(state, observation, mask, memory, *so_far)
 
 
 def collect(
@@ -46,13 +62,15 @@ def collect(
     key: jax.Array,
     axis: Axis = None,
     batch_axis: str | None = None,
+    greedy: jax.Array | None = None,
 ) -> tuple[Lanes, Block, Report]:
     """Take `agent.rollout` steps in every lane.
 
-    `axis` names the devices under `shard_map`, and `batch_axis` the seeds under `vmap`.
+    `axis` names the devices under `shard_map`, and `batch_axis` the seeds under `vmap`. While the
+    flag `greedy` is true, the actions are those of the deterministic policy.
     """
     steps = agent.rollout
-    assert steps, "Call agent.resolve(spec, num_envs) first."
+    assert steps, UNRESOLVED
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         keys = jax.random.split(key, steps + 1)
@@ -63,6 +81,11 @@ def collect(
         action, extras, memory = agent.act(
             state, lanes.observation, lanes.mask, lanes.memory, noise
         )
+        if greedy is not None:
+            policy, _ = Policy(state.model).distribution(
+                lanes.observation, lanes.mask, lanes.memory
+            )
+            action = select(greedy, policy.mode(), action)
         env_action = state.model.layout.to_environment(action)
         env_state, step = env.step(keys, lanes.state, env_action, batch_axis)
         row = Block(
@@ -82,6 +105,8 @@ def collect(
         earned, length = lanes.episode_return + step.reward, lanes.episode_length + 1
         scalars = {f"episode/{name}": value for name, value in step.scalars.items()}
         scalars |= {"episode_return": earned, "episode_length": length}
+        had_head_start = env.elapsed(lanes.state) > lanes.episode_length
+        finished = step.ended & step.valid & ~(had_head_start & (step.discount > 0))
         lanes = Lanes(
             env_state,
             step.observation,
@@ -90,8 +115,9 @@ def collect(
             jnp.where(step.ended, 0, earned),
             jnp.where(step.ended, 0, length),
         )
-        return lanes, (row, scalars, step.fault)
+        return lanes, (row, Report(finished, scalars, step.fault))
 
     random = jax.vmap(draw, out_axes=1)(lane_keys(key, len(lanes.memory), axis))
-    lanes, (block, scalars, fault) = jax.lax.scan(take_step, lanes, random)
-    return lanes, block, Report(block.cut & block.valid, scalars, fault)
+    turns = 1 if env.is_slow or has_images(env.spec) else unroll(8)
+    lanes, (block, report) = jax.lax.scan(take_step, lanes, random, unroll=turns)
+    return lanes, block, report

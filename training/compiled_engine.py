@@ -1,146 +1,233 @@
-"""JAX environments: collection and learning as one compiled loop."""
+"""JAX environments: collection and learning run on the devices, many iterations at a time."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from ..agents.agent import Agent
-from ..envs.lanes import EMPTY_MASK, CompiledLanes, faults
-from .compiled_collector import Report, collect, start_lanes
+from ..agents.agent import Agent, State
+from ..agents.model import Model
+from ..envs.lanes import CompiledLanes, faults
+from ..utils.backend import on_accelerator
+from ..utils.block import Block
+from .compiled_collector import Lanes, collect, first_lanes
+from .compiled_totals import Collected
 from .engine import CARRY, Carry, Engine, Learned, Member
-from .host_replay import HostReplay
-from .keys import COLLECT, RESET, key_for
+from .keys import COLLECT, EVALUATE, RESET, key_for, lane_keys
 from .placement import BLOCK, COMMON, LANES, WHOLE, Placement
 from .settings import RunSettings
-from .tally import Fault, Tally
+from .tally import Tally
 
-_NEVER = np.iinfo(np.int32).max
+Totals = tuple[Collected, Learned]
 
-
-class Collected(NamedTuple):
-    """What some blocks held, per lane."""
-
-    episodes: dict[str, Any]  # name: [L, 2], a sum and a count
-    dropped: Any
-    fault: Any  # the lane's step at the first fault times the number of kinds, plus the kind
-
-    def then(self, later: "Collected") -> "Collected":
-        episodes = optax.tree.add(self.episodes, later.episodes)
-        fault = jnp.minimum(self.fault, later.fault)
-        return Collected(episodes, self.dropped + later.dropped, fault)
+# On an accelerator, iterations with fewer steps than this share a call, or it would wait for
+# Python between them.
+_STEPS_PER_CALL, _LONGEST_STRIDE = 256, 64
 
 
 class CompiledEngine(Engine):
+    """An iteration is one program, `loop`, or two if it is `split`: collection, then learning.
+
+    On a CPU the loop's length is an argument. On an accelerator it is fixed, and calls are queued
+    without waiting for their results.
+    """
+
     def __init__(
         self, agent: Agent, env: CompiledLanes, settings: RunSettings, placement: Placement
     ) -> None:
-        self.env, self._faults = env, faults(env.spec)
         super().__init__(agent, env.spec, settings, placement)
-        self.loop = placement.run(
-            self._loop, (CARRY, WHOLE, COMMON, COMMON, COMMON), (CARRY, WHOLE), donate_argnums=0
+        self.env, self._faults = env, faults(env.spec)
+        self.figure_names: list[str] = []  # known once collection has been traced
+        # Jitted so that each is traced once, for its results' shapes and for every program.
+        first, self._iterate = jax.jit(self._first_lanes), jax.jit(self._iteration)
+        self.shapes = self.shapes._replace(
+            lanes=first.eval_shape(*self._beginning(RESET, 0, self.members[0].seed))
         )
+        # Physics is slow to compile. In a program without learning, it also serves evaluation.
+        self.split = env.is_slow or bool(self.host_replay)
+        self.runs_ahead = on_accelerator() and jax.process_count() == 1 and not self.host_replay
+        self._queue: collections.deque[Future[list[Totals]]] = collections.deque()
+        self._launcher = ThreadPoolExecutor(1)
+
+        def loop(length: int | None) -> Any:
+            parts = (CARRY, WHOLE, WHOLE, COMMON, COMMON, COMMON), (CARRY, WHOLE)
+            return placement.run(functools.partial(self._loop, length), *parts, donate=(0, 1))
+
+        # Two programs could round differently, so that the weights would depend on the calls' cuts.
+        stride = 1 if settings.deterministic else _STEPS_PER_CALL // self.block_steps
+        lengths = (min(max(stride, 1), _LONGEST_STRIDE), 1) if on_accelerator() else (None,)
+        self.loops = {length: loop(length) for length in lengths}
+        self.loop = self.loops[lengths[0]]
+        self._begin = placement.create(first, LANES)
         self._collect = placement.run(
-            self.collect, (CARRY, WHOLE, COMMON, COMMON), (CARRY, BLOCK, LANES), donate_argnums=0
+            self._collection,
+            (WHOLE, LANES, WHOLE, COMMON, COMMON),
+            (LANES, BLOCK, BLOCK, WHOLE),
+            donate=(1,),
         )
+        parts = (CARRY, WHOLE, BLOCK, COMMON, COMMON), (CARRY, WHOLE)
+        self._learn = placement.run(self._learning, *parts, donate=(0,))
 
-    def create(self, member: Member) -> Carry:
-        carry, key = super().create(member), key_for(member.seed, RESET)
-        return carry._replace(lanes=start_lanes(self.env, carry.state, key, self.num_envs))
+    def start(self, models: Model | None = None) -> None:
+        arguments = self._for_all_seeds(RESET, 0)
+        self.compile_early((self._begin, arguments))
+        super().start(models)
+        self.finish_compiling()
+        self.carry = self.carry._replace(lanes=self._begin(*arguments))
 
-    def arguments(self, count: int, step: int) -> tuple:
-        """For `loop`, after the carry."""
+    def arguments(self, count: int, step: int, iteration: int | None = None) -> tuple:
+        """For `loop`, after the carry. `iteration` is the one at `step`; by default the next."""
+        iteration = self.iteration if iteration is None else iteration
         # Progress depends on the iteration alone, not on how the run is cut into calls.
-        line = step - self.iteration * self.block_steps, self.block_steps
-        progress = np.array([x / self.settings.steps for x in line], np.float32)
-        return self._member, np.uint32(self.iteration), np.int32(count), progress
+        line = step - iteration * self.block_steps, self.block_steps
+        progress = np.array([x / self.steps for x in line], np.float32)
+        common = self.placement.put((np.uint32(iteration), np.int32(count), progress), COMMON)
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._total_shapes(*common))
+        return self.placement.put(zeros, WHOLE), self._member, *common
+
+    def queue(self, count: int, step: int, iteration: int) -> None:
+        # On a thread, since launching waits whenever the device's own queue is full.
+        self._queue.append(self._launcher.submit(self._launch, count, step, iteration))
 
     def advance(
         self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
     ) -> None:
-        if self.host_replay:
-            return self._advance_in_steps(self.host_replay, count, step, tallies[0])
         self.finish_compiling()
-        self.carry, results = self.loop(self.carry, *self.arguments(count, step))
+        is_queued = bool(self._queue)
+        results = self._queue.popleft().result() if is_queued else self._launch(count, step)
         self.iteration += count
-        results = jax.device_get(results)
-        for index, tally in enumerate(tallies):
-            collected, learned = self.placement.member(results, index)
-            tally.absorb(self.tally(collected, count))
-            self.note(learned, tally)
+        sizes = self.figure_names, self._faults, self.block_steps, self.num_envs
+        for totals in jax.device_get(results):
+            for (collected, learned), tally in zip(
+                self.placement.members(totals), tallies, strict=True
+            ):
+                latest = collected.tally(*sizes)
+                self.note(learned, latest)
+                tally.absorb(latest)
 
-    def tally(self, collected: Collected, count: int) -> Tally:
-        tally = Tally(steps=count * self.block_steps, dropped=int(collected.dropped.sum()))
-        for name, pairs in collected.episodes.items():
-            tally.add(name, *pairs.sum(0, dtype=float))
-        lane = int((collected.fault // len(self._faults)).argmin())
-        if collected.fault[lane] != _NEVER:
-            time, kind = divmod(int(collected.fault[lane]), len(self._faults))
-            tally.fault = Fault(self._faults[kind], time * self.num_envs + lane + 1, lane)
-        return tally
+    def close(self) -> None:
+        self._launcher.shutdown(cancel_futures=True)
 
-    def collect(self, carry: Carry, member: Member, iteration: Any, index: Any) -> tuple:
-        """The carry, block and `Collected` of a call's `index`-th iteration."""
-        agent, key = (
-            self.agent.with_traced(member.settings),
-            key_for(member.seed, COLLECT, iteration),
+    def play(self, first_lane: int) -> Iterator[tuple[Block, jax.Array]]:
+        """Endless blocks of the deterministic policy in fresh lanes, with their faults [T, L].
+
+        This compiles nothing that training has not. It needs a `split` engine with one seed.
+        """
+        lanes, state = self._begin(*self._for_all_seeds(EVALUATE, first_lane)), self.carry.state
+        for index in range(2**31):
+            # Counted down, so that the keys are none of training's.
+            clock = np.uint32((-1 - first_lane - index * 2**16) % 2**32), np.True_
+            lanes, block, fault, _ = self._collect(state, lanes, self._member, *clock)
+            yield block, fault
+
+    def _launch(self, count: int, step: int, iteration: int | None = None) -> list[Totals]:
+        """Hand `count` iterations to the devices, and return their totals without waiting."""
+        iteration = self.iteration if iteration is None else iteration
+        if self.split:
+            origin = step - iteration * self.block_steps
+            return [self._launch_split(iteration + n, origin) for n in range(count)]
+        totals, *arguments = self.arguments(count, step, iteration)
+        for length, loop in self.loops.items():
+            calls, count = divmod(count, length) if length else (bool(count), 0)
+            for _ in range(calls):
+                self.carry, totals = self._ready(loop)(self.carry, totals, *arguments)
+        return [totals]
+
+    def _launch_split(self, iteration: int, origin: int) -> Totals:
+        """`origin` is the step at which iteration 0 would have begun."""
+        carry, member, number = self.carry, self._member, np.uint32(iteration)
+        lanes, block, _, collected = self._ready(self._collect)(
+            carry.state, carry.lanes, member, number, np.False_
         )
-        axes = self.placement.axis, self.placement.batch_axis
-        lanes, block, report = collect(agent, self.env, carry.state, carry.lanes, key, *axes)
-        return carry._replace(lanes=lanes), block, self._digest(report, index)
+        progress = np.float32((origin + iteration * self.block_steps) / self.steps)
+        learn = self.host_replay.learn if self.host_replay else self._ready(self._learn)
+        carry, learned = learn(carry._replace(lanes=None), member, block, number, progress)
+        self.carry = carry._replace(lanes=lanes)
+        return collected, learned
 
-    def _compile(self, carry: Carry) -> None:
-        self.loop.lower(carry, *self.arguments(0, 0)).compile()
+    def _ready(self, program: Any) -> Any:
+        # The launcher's thread lacks the caller's JAX contexts, so `jit` would trace again there.
+        return self.compiled(program) if self.runs_ahead else program
 
-    def _advance_in_steps(self, replay: HostReplay, count: int, step: int, tally: Tally) -> None:
-        for _ in range(count):
-            member, iteration, _, line = self.arguments(1, step + tally.steps)
-            moving, block, collected = self._collect(
-                self.carry._replace(replay=None), member, iteration, np.int32(0)
-            )
-            carry = moving._replace(replay=self.carry.replay)
-            progress = line[0] + line[1] * np.float32(iteration)
-            self.carry, learned = replay.learn(carry, member, block, iteration, progress)
-            self.iteration += 1
-            latest = self.tally(jax.device_get(collected), 1)
-            self.note(jax.device_get(learned), latest)
-            tally.absorb(latest)
+    def _programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
+        if not self.split:
+            yield from ((loop, (carry, *self.arguments(0, 0))) for loop in self.loops.values())
+            return
+        arguments = carry.state, carry.lanes, self._member, np.uint32(0), np.False_
+        yield self._collect, arguments
+        if not self.host_replay:
+            block = self.placement.placed(self._collect.eval_shape(*arguments)[1], BLOCK)
+            clock = np.uint32(0), np.float32(0)
+            yield self._learn, (carry._replace(lanes=None), self._member, block, *clock)
 
-    def _loop(self, carry: Carry, member: Member, start: Any, count: Any, line: Any) -> tuple:
-        @jax.jit  # traced once, for the results' shapes and for the loop
-        def iterate(carry: Carry, index: jax.Array) -> tuple[Carry, Collected, Learned]:
-            iteration = start + index.astype(jnp.uint32)
-            carry, block, collected = self.collect(carry, member, iteration, index)
-            carry, learned = self.phase(
-                carry, member, block, iteration, line[0] + line[1] * iteration
-            )
-            return carry, collected, learned
+    def _total_shapes(self, *common: Any) -> Totals:
+        if not hasattr(self, "_totals"):
+            parts = (CARRY, WHOLE, COMMON, COMMON), (CARRY, WHOLE)
+            once = self.placement.run(self._iterate, *parts)
+            arguments = self.placed_shapes(), self._member, common[0], common[2]
+            self._totals: Totals = once.eval_shape(*arguments)[1]
+        return self._totals
 
-        def body(index: jax.Array, loop: tuple[Carry, Collected, Learned]) -> tuple:
-            carry, collected, learned = iterate(loop[0], index)
-            return carry, loop[1].then(collected), loop[2].then(learned)
+    def _beginning(self, purpose: int, first_lane: int, seed: Any) -> tuple:
+        """The arguments of `_first_lanes`, for one seed."""
+        staggers = purpose == RESET and self.settings.stagger
+        return seed, np.uint32(purpose), np.uint32(first_lane), np.bool_(staggers)
 
-        shapes = jax.eval_shape(iterate, carry, jnp.int32(0))[1:]
-        collected, learned = jax.tree.map(jnp.zeros_like, shapes)
-        collected = collected._replace(fault=collected.fault + _NEVER)
-        carry, collected, learned = jax.lax.fori_loop(
-            jnp.int32(0), count, body, (carry, collected, learned)
+    def _for_all_seeds(self, purpose: int, first_lane: int) -> tuple:
+        each = [self._beginning(purpose, first_lane, member.seed) for member in self.members]
+        return self.placement.put(self.placement.stack(each), WHOLE)
+
+    def _first_lanes(self, seed: Any, purpose: Any, first_lane: Any, staggers: Any) -> Lanes:
+        keys = lane_keys(key_for(seed, purpose), self.num_envs, start=first_lane)
+        return first_lanes(self.env, self.shapes.state.model.network, keys, staggers)
+
+    def _collection(
+        self, state: State, lanes: Lanes, member: Member, iteration: Any, greedy: Any = None
+    ) -> tuple[Lanes, Block, jax.Array, Collected]:
+        agent = self.agent.with_traced(member.settings)
+        key, axis = key_for(member.seed, COLLECT, iteration), self.placement.axis
+        lanes, block, report = collect(
+            agent, self.env, state, lanes, key, axis, self.placement.batch_axis, greedy
         )
-        if self.placement.axis:
-            collected = jax.lax.all_gather(collected, self.placement.axis, tiled=True)
-        return carry, (collected, learned)
+        self.figure_names[:] = sorted(report.scalars)
+        drops = bool(self.settings.drop_nonfinite)
+        return lanes, block, report.fault, Collected.of(report, drops, axis)
 
-    def _digest(self, report: Report, index: jax.Array) -> Collected:
-        episodes = {}
-        for name, values in report.scalars.items():
-            counted = report.finished & jnp.isfinite(values)
-            pairs = jnp.stack([jnp.where(counted, values, 0), counted], -1, dtype=jnp.float32)
-            episodes[name] = pairs.sum(0)
-        dropped = (report.fault > EMPTY_MASK) & bool(self.settings.drop_nonfinite)
-        steps = len(report.fault)
-        when = (index * steps + jnp.arange(steps))[:, None] * len(self._faults) + report.fault
-        fault = jnp.where((report.fault > 0) & ~dropped, when, _NEVER).min(0)
-        return Collected(episodes, dropped.sum(0), fault)
+    def _learning(self, *arguments: Any) -> tuple[Carry, Learned]:
+        return self.phase(*arguments)
+
+    def _iteration(
+        self, carry: Carry, member: Member, iteration: Any, line: Any
+    ) -> tuple[Carry, Totals]:
+        lanes, block, _, collected = self._collection(carry.state, carry.lanes, member, iteration)
+        progress = line[0] + line[1] * iteration
+        carry, learned = self.phase(carry._replace(lanes=None), member, block, iteration, progress)
+        return carry._replace(lanes=lanes), (collected, learned)
+
+    def _loop(
+        self,
+        length: int | None,
+        carry: Carry,
+        totals: Totals,
+        member: Member,
+        start: Any,
+        count: Any,
+        line: Any,
+    ) -> tuple[Carry, Totals]:
+        """Add `length` iterations, or else `count`, to those in `totals` since `start`."""
+        made = totals[0].blocks
+        if self.placement.batch_axis:  # the seeds share one clock
+            made = jax.lax.pmax(made, self.placement.batch_axis)
+
+        def iterate(index: jax.Array, loop: tuple[Carry, Totals]) -> tuple[Carry, Totals]:
+            carry, (collected, learned) = loop
+            iteration = start + (made + index).astype(jnp.uint32)
+            carry, latest = self._iterate(carry, member, iteration, line)
+            return carry, (collected.then(latest[0]), learned.then(latest[1]))
+
+        return jax.lax.fori_loop(0, length or count, iterate, (carry, totals))

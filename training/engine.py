@@ -1,7 +1,8 @@
 """What the two ways of running an agent share: its state on the devices, and one learning step."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -61,13 +62,15 @@ class Learned(NamedTuple):
 class Engine(ABC):
     """Advances a run by whole iterations: one block collected, then one learning phase."""
 
+    runs_ahead = False  # whether it can `queue`
+
     def __init__(
         self, agent: Agent, spec: EnvSpec, settings: RunSettings, placement: Placement
     ) -> None:
-        assert agent.rollout and settings.num_envs
+        assert agent.rollout and settings.num_envs and settings.steps
         self.agent, self.spec, self.settings, self.placement = agent, spec, settings, placement
         self.num_envs, self.block_steps = settings.num_envs, agent.rollout * settings.num_envs
-        self.iteration = 0
+        self.steps, self.iteration = settings.steps, 0
         self.metric_names: list[str] = []  # known once `learn` has been traced
         self.members = [
             Member(
@@ -80,17 +83,18 @@ class Engine(ABC):
         self._create = jax.jit(self.create)  # traced once, for the shapes and for the arrays
         self.shapes: Carry = jax.eval_shape(self._create, self.members[0])
         self.host_replay = HostReplay.if_needed(self)
-        self._compiling: Future[None] | None = None
-        self._is_compiled = bool(self.host_replay)  # which compiles its own functions
+        self._compiling: dict[Any, Future[Any]] | None = None
 
     def create(self, member: Member) -> Carry:
-        """One seed's first carry."""
+        """One seed's first carry, without lanes."""
         agent = self.agent.with_traced(member.settings)
         state = agent.init(self.spec, key_for(member.seed, INIT), self.num_envs)
         return Carry(state.replace(replay=None), state.replay, None)
 
     def start(self, models: Model | None = None) -> None:
         """Begin a run, perhaps from the weights and statistics of `models` in every seed."""
+
+        self.compile_early()  # while the weights are drawn
 
         def on_devices(member: Member) -> Carry:
             carry = self._create(member)
@@ -114,30 +118,37 @@ class Engine(ABC):
 
     def placed_shapes(self) -> Carry:
         """The carry's shapes with their places on the devices, to compile without any array."""
-        place: Any = self.placement.create(lambda x: x, CARRY)
         seeds = (self.placement.seeds,) if self.placement.seeds else ()
-        return place.eval_shape(
-            jax.tree.map(lambda x: jax.ShapeDtypeStruct(seeds + x.shape, x.dtype), self.shapes)
-        )
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(seeds + x.shape, x.dtype), self.shapes)
+        return self.placement.placed(shapes, CARRY)
 
-    def compile_early(self) -> None:
-        """Fill JAX's cache on another thread, while the weights are drawn."""
-        if not (self._compiling or self._is_compiled) and jax.process_count() == 1:
-            pool = ThreadPoolExecutor(1)
-            self._compiling = pool.submit(self._compile, self.placed_shapes())
-            pool.shutdown(wait=False)
+    def compile_early(self, *first: tuple[Any, tuple]) -> None:
+        """Begin to compile the programs, after any that come `first`, if that is still to do.
+
+        They are traced here, since a user's code may not bear two threads. XLA works on others.
+        """
+        if self._compiling is not None:
+            return
+        pool, compiling = ThreadPoolExecutor(), {}
+        for program, arguments in itertools.chain(first, self._programs(self.placed_shapes())):
+            compiling[program] = pool.submit(program.lower(*arguments).compile)
+            if jax.process_count() > 1:  # machines must compile in the same order
+                compiling[program].result()
+        pool.shutdown(wait=False)
+        self._compiling = compiling
 
     def finish_compiling(self) -> None:
-        """Wait for `compile_early`, or compile now if that was not begun."""
-        if self._compiling:
-            self._compiling.exception()  # an error is raised again by the call itself
-        elif not self._is_compiled:
-            self._compile(self.carry)
-        self._is_compiled = True
+        self.compile_early()
+        for program in self._compiling or ():
+            self.compiled(program)
+
+    def compiled(self, program: Any) -> Callable:
+        assert self._compiling
+        return self._compiling[program].result()
 
     @abstractmethod
-    def _compile(self, carry: Carry) -> None:
-        """Compile the largest function for a carry like this, and run nothing."""
+    def _programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
+        """The jitted functions that take long to compile, each with arguments for this carry."""
 
     def snapshot(self, index: int) -> Carry:
         return self.placement.member(self.carry, index)
@@ -159,6 +170,13 @@ class Engine(ABC):
         Each seed's empty tally is filled on the way, so it is right even if an environment raises.
         A `count` of 0 only compiles.
         """
+
+    def queue(self, count: int, step: int, iteration: int) -> None:
+        """Begin the work of a later `advance`. Until all of those are made, leave `carry` alone."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Wait for the work that was begun, and give it up."""
 
     def learn(
         self, carry: Carry, member: Member, block: Block, iteration: Any, progress: Any

@@ -14,7 +14,7 @@ from annotated_types import Interval
 
 from ..agents.model import Model
 from ..agents.policy import Policy
-from ..envs.lanes import EMPTY_MASK, CompiledLanes, Step, faults
+from ..envs.lanes import EMPTY_MASK, CompiledLanes, faults
 from ..envs.make import is_unity, lanes_of, make_env, video_args
 from ..networks.distributions import draw_noise
 from ..utils.errors import MatineeError
@@ -43,7 +43,8 @@ class Score(NamedTuple):
     playing: Any
     fault: Any
 
-    def after(self, step: Step, xp: Any) -> "Score":
+    def after(self, step: Any, xp: Any) -> "Score":
+        """`step` has the reward, valid, ended and fault of a `Step`."""
         return Score(
             self.returns + xp.where(self.playing, step.reward, 0),
             self.lengths + (self.playing & step.valid),
@@ -121,6 +122,7 @@ class Evaluator:
         except MatineeError:
             self.close()
             raise
+        self._lanes = self._env.num_envs or episodes
         self._act, self._play = jax.jit(self._choose), jax.jit(self._play_compiled)
 
     def __call__(
@@ -128,20 +130,14 @@ class Evaluator:
     ) -> Evaluation:
         model = jax.device_put(dataclasses.replace(model, params=model.side_params("actor")))
         if isinstance(self._env, CompiledLanes):
-            scores = [jax.device_get(self._play(model, np.uint32(seed)))]
+            firsts = np.arange(0, self._episodes, self._lanes, np.uint32)
+            scores = [jax.device_get(self._play(model, np.uint32(seed), n)) for n in firsts]
             if show:
                 self._film_compiled(model, seed, show, int(scores[0].lengths[0]))
         else:
             rounds = range(-(-self._episodes // self._env.num_envs))
             scores = [self._play_host(model, seed, n, None if n else show) for n in rounds]
-        score = Score(
-            *(np.concatenate(part)[: self._episodes] for part in zip(*scores, strict=True))
-        )
-        for fault in score.fault[score.fault > 0]:
-            if fault == EMPTY_MASK or not self._drop:
-                problem = "allows no action" if fault == EMPTY_MASK else "is not finite"
-                raise MatineeError(f"In evaluation, the {faults(self._env.spec)[fault]} {problem}.")
-        return Evaluation(score.returns.astype(float), score.lengths.astype(int))
+        return conclude(scores, self._episodes, self._env.spec, self._drop)
 
     def close(self) -> None:
         self._env.close()
@@ -158,23 +154,28 @@ class Evaluator:
         )
         return Policy(model).act(observation, mask, memory, noise)
 
-    def _begin(self, model: Model, seed: Any) -> tuple:
-        lanes = self._episodes
-        start = self._env.reset(lane_keys(key_for(seed, EVALUATE), lanes))
-        return 1, start, jnp.zeros((lanes, model.network.memory_size)), _no_score(lanes)
+    def _begin(self, model: Model, seed: Any, first: Any = 0) -> tuple:
+        lanes = self._lanes
+        start = self._env.reset(lane_keys(key_for(seed, EVALUATE), lanes, start=first))
+        return (
+            1 + first * LONGEST_EPISODE,
+            start,
+            jnp.zeros((lanes, model.network.memory_size)),
+            no_score(lanes),
+        )
 
     def _step(self, model: Model, seed: Any, loop: tuple) -> tuple:
         clock, (state, observation, mask), memory, score = loop
         action, memory = self._choose(model, observation, mask, memory, seed, clock)
-        keys = lane_keys(key_for(seed, EVALUATE, clock), self._episodes)
-        state, step = self._env.step(keys, state, action)
+        keys = lane_keys(key_for(seed, EVALUATE, clock), self._lanes)
+        state, step = self._env.step_within_episode(keys, state, action)
         return clock + 1, (state, step.observation, step.mask), memory, score.after(step, jnp)
 
-    def _play_compiled(self, model: Model, seed: Any) -> Score:
+    def _play_compiled(self, model: Model, seed: Any, first: Any) -> Score:
         return jax.lax.while_loop(
             lambda loop: loop[-1].playing.any(),
             lambda loop: self._step(model, seed, loop),
-            self._begin(model, seed),
+            self._begin(model, seed, first),
         )[-1]
 
     def _film_compiled(self, model: Model, seed: int, show: Callable, length: int) -> None:
@@ -187,7 +188,7 @@ class Evaluator:
         lanes = self._env.num_envs
         seeds = np.random.SeedSequence([seed, round_], spawn_key=[EVALUATE]).generate_state(lanes)
         observation, mask = self._env.reset((seeds >> 1).tolist())
-        memory, score = np.zeros((lanes, model.network.memory_size), np.float32), _no_score(lanes)
+        memory, score = np.zeros((lanes, model.network.memory_size), np.float32), no_score(lanes)
         score, clock = score._replace(returns=np.zeros(lanes)), round_ * LONGEST_EPISODE
         while score.playing.any():
             if show and score.playing[0]:
@@ -199,7 +200,17 @@ class Evaluator:
         return score
 
 
-def _no_score(lanes: int) -> Score:
+def conclude(scores: list[Score], episodes: int, spec: EnvSpec, drop: bool) -> Evaluation:
+    """The first `episodes` of these rounds. A fault is raised, unless `drop` covers it."""
+    score = Score(*(np.concatenate(part)[:episodes] for part in zip(*scores, strict=True)))
+    for fault in score.fault[score.fault > 0]:
+        if fault == EMPTY_MASK or not drop:
+            problem = "allows no action" if fault == EMPTY_MASK else "is not finite"
+            raise MatineeError(f"In evaluation, the {faults(spec)[fault]} {problem}.")
+    return Evaluation(score.returns.astype(float), score.lengths.astype(int))
+
+
+def no_score(lanes: int) -> Score:
     zero = np.zeros(lanes, np.int32)
     return Score(zero.astype(np.float32), zero, zero == 0, zero)
 

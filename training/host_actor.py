@@ -39,7 +39,14 @@ class Outputs(NamedTuple):
 class HostActor:
     """Acts for `lanes` environments. With `seeds`, states are stacked and share out the lanes."""
 
-    def __init__(self, agent: Agent, state: State, lanes: int, seeds: int | None = None) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        state: State,
+        lanes: int,
+        seeds: int | None = None,
+        compiler_options: dict[str, Any] | None = None,
+    ) -> None:
         self._agent, self._lanes, self._seeds = agent, lanes, seeds
         spec, network = state.model.spec, state.model.network
         weights: tuple[State, dict] = _for_acting(state), {}
@@ -55,7 +62,7 @@ class HostActor:
         # Weights that change after every few steps would spend the saving on their journey.
         is_steady = (agent.rollout or 0) >= 8
         self._on_cpu = jax.default_backend() == "cpu" or (is_small and is_steady)
-        self._act = jax.jit(self._act_packed)
+        self._act = jax.jit(self._act_packed, compiler_options=compiler_options)
         self._draw = jax.jit(self._noise, static_argnums=3)
 
     def use(self, state: State, settings: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..agents.agent import Agent, State
+from ..agents.agent import UNRESOLVED, Agent, State
 from ..envs.lanes import EMPTY_MASK, HostLanes, Step, faults
 from ..utils.block import Block
 from .host_actor import HostActor, Inputs, Outputs
@@ -32,12 +32,14 @@ class HostCollector:
         seed: Any = 0,
         first_lane: int = 0,
         drop: bool = False,
+        compiler_options: dict[str, Any] | None = None,
     ) -> None:
-        assert agent.rollout, "Call agent.resolve(spec, num_envs) first."
+        assert agent.rollout, UNRESOLVED
         self._env, self._steps, self._first_lane, self._drop = env, agent.rollout, first_lane, drop
         self._seed = np.asarray(seed, np.uint32)
         self._lanes = env.num_envs // self._seed.size
-        self._actor = HostActor(agent, state, env.num_envs, self._seed.size * self._seed.ndim)
+        seeds = self._seed.size * self._seed.ndim
+        self._actor = HostActor(agent, state, env.num_envs, seeds, compiler_options)
         self._noise = np.zeros(0)
         self._now: Any = None  # (observation, mask, memory) of each lane's next step
         self._returns = np.zeros(env.num_envs)

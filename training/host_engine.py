@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -35,7 +35,7 @@ class BlockEngine(Engine):
         super().__init__(agent, spec, settings, placement)
         parts = WHOLE, WHOLE, LANES, WHOLE, BLOCK, COMMON, COMMON
         # The weights are not donated, so they can go on acting during the phase.
-        self._learn = placement.run(self._phase, parts, (CARRY, WHOLE), donate_argnums=(1, 2))
+        self._learn = placement.run(self._phase, parts, (CARRY, WHOLE), donate=(1, 2))
 
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:
         # The simulator starts new episodes, which do not continue those in replay.
@@ -55,12 +55,14 @@ class BlockEngine(Engine):
         for index, tally in enumerate(tallies):
             self.note(self.placement.member(learned, index), tally)
 
-    def _compile(self, carry: Carry) -> None:
+    def _programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
+        if self.host_replay:  # which compiles its own functions
+            return
         lanes = self.num_envs * len(self.members) // jax.process_count()
         row = jax.eval_shape(functools.partial(_blank_row, self.agent), self.shapes.state)
         shape = self.block_steps // self.num_envs, lanes
         block = jax.tree.map(lambda x: np.zeros(shape + x.shape[1:], x.dtype), row)
-        self._learn.lower(*_apart(carry), *self._arguments(block, 0)).compile()
+        yield self._learn, (*_apart(carry), *self._arguments(block, 0))
 
     def _phase(self, state: State, optimizer: Any, replay: Any, *rest: Any) -> tuple:
         return self.phase(Carry(state.replace(optimizer=optimizer), replay, None), *rest)
@@ -70,7 +72,7 @@ class BlockEngine(Engine):
             block = jax.tree.map(lambda x: np.stack(np.split(x, seeds, axis=1)), block)
         if jax.process_count() > 1:
             block = self.placement.put(block, BLOCK, local=True)
-        clock = np.uint32(self.iteration), np.float32(step / self.settings.steps)
+        clock = np.uint32(self.iteration), np.float32(step / self.steps)
         return self._member, block, *clock
 
 
@@ -83,9 +85,8 @@ class HostEngine(BlockEngine):
         super().__init__(agent, env.spec, settings, placement)
         seed, first_lane = placement.stack(self.members).seed, jax.process_index() * env.num_envs
         drop = bool(settings.drop_nonfinite)
-        self._collector = HostCollector(
-            agent, env, self.placed_shapes().state, seed, first_lane, drop
-        )
+        state, options = self.placed_shapes().state, placement.exact_options
+        self._collector = HostCollector(agent, env, state, seed, first_lane, drop, options)
         self._acting: State | None = None
         # One thread for good: each new one would have the allocator fetch fresh memory.
         self._learner = ThreadPoolExecutor(1)

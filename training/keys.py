@@ -9,7 +9,7 @@ from ..utils.axes import Axis
 INIT, RESET, COLLECT, LEARN, EVALUATE = range(5)
 
 
-def key_for(seed: ArrayLike, purpose: int, iteration: ArrayLike = 0) -> jax.Array:
+def key_for(seed: ArrayLike, purpose: ArrayLike, iteration: ArrayLike = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), iteration)
 
 

@@ -5,13 +5,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from ..agents.model import Model
+from ..envs.lanes import CACHE
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
 from .checkpoints import Checkpoints, read_meta, read_part
 from .engine import Carry
 from .folder import BEST, CHECKPOINTS, FAILURE, saved_steps, write_text
 from .logs import Log, Row, Tags, read_rows
+from .migrations import arrays_added_since
 from .tally import Tally
 
 
@@ -37,12 +42,16 @@ class Ledger:
 
     def restore(self, checkpoint: Path, like: Carry) -> Carry:
         assert self.folder
-        counts = read_meta(checkpoint)["ledger"]
+        meta = read_meta(checkpoint)
+        counts = meta["ledger"]
         self.tally = Tally(**counts["tally"])
         self.updates, self.dropped = counts["updates"], counts["dropped"]
         if not counts["has_replay"]:  # `matinee learn` leaves it out unless asked
             like = like._replace(replay=None)
-        carry = read_part(checkpoint, "rest", _with_model(like, None))
+        rest = _with_model(_with_cache(like, None), None)
+        carry = read_part(checkpoint, "rest", rest, arrays_added_since(meta, rest))
+        if cache := _cache(like):
+            carry = _with_cache(carry, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), cache))
         return _with_model(carry, read_part(checkpoint, "model", like.state.model))
 
     def recall(self, since: int) -> None:
@@ -82,7 +91,7 @@ class Ledger:
         meta = (
             self._identity | meta | {"ledger": counts | {"tally": dataclasses.asdict(self.tally)}}
         )
-        parts = {"model": carry.state.model, "rest": _with_model(carry, None)}
+        parts = {"model": carry.state.model, "rest": _with_model(_with_cache(carry, None), None)}
         self._writers[CHECKPOINTS].save(step, meta, **parts)
 
     def record_failure(self) -> None:
@@ -102,6 +111,18 @@ class Ledger:
         with contextlib.ExitStack() as stack:
             for part in filter(None, (self._log, *self._writers.values())):
                 stack.callback(part.close)
+
+
+def _cache(carry: Carry) -> Tree:
+    """The environments' cache, if any. It is as large as their state, and is never saved."""
+    state = carry.lanes and carry.lanes.state
+    return state.get(CACHE) if isinstance(state, dict) else None
+
+
+def _with_cache(carry: Carry, cache: Tree) -> Carry:
+    if not (carry.lanes and isinstance(state := carry.lanes.state, dict) and CACHE in state):
+        return carry
+    return carry._replace(lanes=carry.lanes._replace(state=state | {CACHE: cache}))
 
 
 def _with_model(carry: Carry, model: Tree) -> Carry:

@@ -72,11 +72,9 @@ def open_session(
     clock = _restore(engine, ledgers) if resuming else Clock()
     start, failed = clock.step, [ledger.folder for ledger in ledgers if ledger.error]
     if not start:
-        model = _initial_model(engine)
-        engine.compile_early()
-        engine.start(model)
+        engine.start(_initial_model(engine))
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-    display = Display(name, settings.steps, start, settings.quiet or not leads())
+    display = Display(name, engine.steps, start, settings.quiet or not leads())
     session = Session(engine, ledgers, clock, display, make_evaluator, callback)
     with contextlib.ExitStack() as opening:
         opening.callback(session.close)
@@ -150,7 +148,7 @@ def _restore(engine: Engine, ledgers: list[Ledger]) -> Clock:
 def _check_continues(engine: Engine, meta: dict[str, Any]) -> None:
     if (saved := EnvSpec.from_json(meta["spec"])) != engine.spec:
         raise MatineeError(f"The environment has changed from {saved} to {engine.spec}.")
-    steps, reached = engine.settings.steps, meta["clock"]["step"]
+    steps, reached = engine.steps, meta["clock"]["step"]
     # A finished run has passed its own steps, by rounding up to whole rollouts.
     if steps < reached and steps < meta["steps"]:
         raise MatineeError(

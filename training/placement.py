@@ -11,20 +11,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ..utils.backend import platform
 from ..utils.specs import Tree
 from ..utils.trees import is_key
+from . import compiler
 
 # How an argument or result of one seed's function is shared between that seed's devices.
 WHOLE, LANES, BLOCK = P(), P("devices"), P(None, "devices")
 COMMON = None  # whole, and the same for all seeds
-
-# Seeds keep every core busy, so an order of work that suits further threads gains nothing.
-_FOR_BUSY_CORES = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_FOR_CPUS = {
-    "xla_cpu_prefer_vector_width": 512,  # XLA stops at 256 bits unless told
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # or every update copies the weights
-}
-_FOR_ONE_CALL = {"xla_backend_optimization_level": 1}  # compiles in half the time
 
 
 class Placement:
@@ -33,44 +27,54 @@ class Placement:
     With `seeds`, every array but the common ones has the seeds as a further, first axis.
     """
 
-    def __init__(self, devices: Sequence[Any], seeds: int | None = None) -> None:
+    def __init__(
+        self, devices: Sequence[Any], seeds: int | None = None, deterministic: bool = False
+    ) -> None:
         self.devices, self.seeds = list(devices), seeds
         self.on_cpu = self.devices[0].platform == "cpu"
         self.axis = "devices" if len(devices) > 1 and not seeds else None
         self.batch_axis = "seeds" if seeds else None
         self._mesh = Mesh(np.array(self.devices), "devices")
+        platforms = {self.devices[0].platform, platform()}  # two, if a CPU rehearses for a GPU
+        self.exact_options = compiler.for_exact_repeats(platforms) if deterministic else {}
+        self.loop_options = compiler.for_loops(platforms, bool(seeds)) | self.exact_options
+        self._one_call_options = compiler.for_one_call(platforms) | self.exact_options
 
-    def run(self, function: Callable, inputs: tuple, outputs: Any, **options: Any) -> Any:
+    def run(self, function: Callable, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
         """`function` compiled, with each device working on its own lanes or seeds."""
         function = _strongly_typed(function)
         if self.seeds:
             axes = tuple(None if part is COMMON else 0 for part in inputs)
             function = jax.vmap(function, axes, axis_name=self.batch_axis)
-        if self.on_cpu:
-            options["compiler_options"] = _FOR_CPUS | (_FOR_BUSY_CORES if self.seeds else {})
+        options: dict[str, Any] = {"donate_argnums": donate, "compiler_options": self.loop_options}
         if len(self.devices) > 1:
-            specs = {"in_specs": self._specs(inputs), "out_specs": self._specs(outputs)}
-            function = jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs)
+            function = self._on_each_device(function, self._specs(inputs), self._specs(outputs))
             # Otherwise arrays of width 0 come back replicated, and the next call compiles again.
             options["out_shardings"] = self._shardings(outputs)
         return jax.jit(function, **options)
 
-    def create(self, function: Callable, outputs: Any) -> Callable:
+    def create(self, function: Callable, outputs: Any) -> Any:
         """`function` compiled; it makes all of one seed's lanes, and they are shared out after."""
         function = _strongly_typed(function)
 
         def each(*arguments: Tree) -> Tree:  # one seed at a time compiles sooner than `vmap`
             return jax.lax.map(lambda own: function(*own), arguments)
 
-        if self.seeds:
-            whole = jax.shard_map(
-                each, mesh=self._mesh, in_specs=LANES, out_specs=LANES, check_vma=False
-            )
         return jax.jit(
-            whole if self.seeds else function,
+            self._on_each_device(each, LANES, LANES) if self.seeds else function,
             out_shardings=self._shardings(outputs),
-            compiler_options=_FOR_ONE_CALL if self.on_cpu else None,
+            compiler_options=self._one_call_options,
         )
+
+    def placed(self, shapes: Tree, parts: Any) -> Tree:
+        """The shapes of the whole run's arrays, with their places on the devices."""
+
+        def place(sharding: NamedSharding, part: Tree) -> Tree:
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part
+            )
+
+        return jax.tree.map(place, self._shardings(parts), shapes)
 
     def put(self, values: Tree, parts: Any, local: bool = False) -> Tree:
         """Host arrays onto the devices. They are whole, or with `local` this machine's lanes.
@@ -95,6 +99,32 @@ class Placement:
     def member(self, values: Tree, index: int) -> Tree:
         """One seed's part."""
         return _map_numbers(lambda x: _row(x, index), values) if self.seeds else values
+
+    def members(self, values: Tree) -> list[Tree]:
+        """Every seed's part of host arrays."""
+        arrays, structure = jax.tree.flatten(values)
+        rows = zip(*arrays, strict=True) if self.seeds else [arrays]
+        return [jax.tree.unflatten(structure, row) for row in rows]
+
+    def _on_each_device(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
+        """`shard_map`, which never sees an array without elements: JAX 0.11.2 crashes on those."""
+
+        def mapped(*arguments: Tree) -> Tree:
+            def fill(x: jax.Array) -> jax.Array:
+                return x if x.size else jnp.zeros([max(n, 1) for n in x.shape], x.dtype)
+
+            def empty_again(x: jax.Array, whole: jax.Array) -> jax.Array:
+                return x if whole.size else jnp.zeros(np.minimum(x.shape, whole.shape), x.dtype)
+
+            return jax.shard_map(
+                lambda *own: function(*jax.tree.map(empty_again, own, arguments)),
+                mesh=self._mesh,
+                in_specs=inputs,
+                out_specs=outputs,
+                check_vma=False,
+            )(*jax.tree.map(fill, arguments))
+
+        return mapped
 
     def _specs(self, parts: Any) -> Any:
         def spec(part: P | None) -> P:

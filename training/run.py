@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +19,14 @@ from ..utils.settings import SWEEPABLE, check, hints
 from . import machines
 from .compiled_engine import CompiledEngine
 from .config import build_run, describe_run
-from .devices import resolve
+from .devices import resolve, size_compiled
 from .engine import Engine
-from .evaluation import open_evaluator
 from .folder import read_config, refuse_taken
 from .host_engine import HostEngine
 from .logs import Row
+from .migrations import as_run
 from .opening import open_session
+from .run_evaluation import evaluator_for_run
 from .runtime import prepare_jax
 from .settings import CHANGEABLE, RunSettings
 
@@ -58,7 +60,7 @@ class Run:
 def train(
     agent: Agent,
     env: Any,
-    steps: int = RunSettings.steps,
+    steps: int | None = None,
     *,
     callback: Callable[[Row], Any] | None = None,
     **settings: Any,
@@ -96,7 +98,7 @@ def resume(
                 "To change more, start a new run with init_from."
             )
     changes |= {"out": folder} | ({} if steps is None else {"steps": steps})
-    parts = build_run(read_config(Path(folder)) | changes, agent)
+    parts = build_run(as_run(read_config(Path(folder))) | changes, agent)
     return launch(*parts, callback, resuming=True, keep="devices" in changes)
 
 
@@ -129,12 +131,7 @@ def launch(
         if jax.process_count() > 1:
             settings = _agree_on_run(agent, env, settings)
         engine = _make_engine(agent, env, settings, stack)
-
-        def make_evaluator() -> Any:
-            own = env if settings.eval_env is None else settings.eval_env
-            episodes, drop = settings.eval_episodes, bool(settings.drop_nonfinite)
-            return open_evaluator(engine.spec, own, episodes, settings.for_eval_env, drop=drop)
-
+        make_evaluator = functools.partial(evaluator_for_run, engine, env)
         session = open_session(engine, env, make_evaluator, callback, resuming, stack)
         session.run()
         runs = [
@@ -168,17 +165,16 @@ def _make_engine(
 
         return unity_engine(agent, env, settings, stack)
     runs, processes = settings.seeds or 1, jax.process_count()
-    wide = jax.default_backend() != "cpu" and not settings.seeds
-    num_envs = settings.num_envs or agent.default_envs(wide and bool(is_compiled(env)))
+    num_envs = settings.num_envs or agent.default_envs
     if num_envs % processes and not lanes_of(env):
         raise MatineeError(f"{num_envs} environments cannot be shared by {processes} processes.")
-    is_fixed = lanes_of(env) and not settings.num_envs
-    lanes = make_env(env, None if is_fixed else num_envs * runs // processes, **settings.for_env)
+    is_open = not settings.num_envs and (lanes_of(env) or is_compiled(env))
+    lanes = make_env(env, None if is_open else num_envs * runs // processes, **settings.for_env)
     stack.callback(lanes.close)
     if is_unity(lanes):
         raise MatineeError('Give a Unity game as "unity:PATH" or an instance, not a function.')
     if isinstance(lanes, CompiledLanes):
-        num_envs = settings.num_envs or agent.default_envs(wide)
+        agent, settings, num_envs = size_compiled(agent, lanes, settings)
         agent, settings, placement = resolve(agent, lanes.spec, settings, num_envs)
         return CompiledEngine(agent, lanes, settings, placement)
     num_envs, left_over = divmod(lanes.num_envs * processes, runs)

@@ -61,12 +61,13 @@ class Session:
         self._saved, self._saved_at = clock.step, time.monotonic()
         self._ticked = time.monotonic()
         self._interrupts = Interrupts()
+        self._ahead = 0  # iterations that the engine has begun beyond the clock
         # An error may be one machine's alone, and a checkpoint needs them all.
         self._saves_on_error = jax.process_count() == 1
 
     @property
     def done(self) -> bool:
-        return self.clock.step >= self.settings.steps
+        return self.clock.step >= self.engine.steps
 
     @functools.cached_property
     def evaluator(self) -> Any:
@@ -83,12 +84,14 @@ class Session:
             while True:
                 self.settle()
                 pace, signal = agree(pace, interrupts.received)
-                if self.done or signal:
+                if (self.done or signal) and not self._ahead:
                     break
                 count = max(1, min(int(_SECONDS_PER_CALL / max(pace, 1e-9)), 10 * count))
-                began, before = time.perf_counter(), self.engine.iteration
-                self._advance(min(count, self._iterations_until_due()))
-                pace = (time.perf_counter() - began) / max(self.engine.iteration - before, 1)
+                # A call that was queued ahead began when the one before it ended.
+                began = self._ticked if self._ahead else time.monotonic()
+                before = self.engine.iteration
+                self._advance(self._plan(count, looks_ahead=not signal))
+                pace = (time.monotonic() - began) / max(self.engine.iteration - before, 1)
             self.save()
             self._wait()
         interrupts.received = interrupts.received or int(signal)  # perhaps another machine's
@@ -104,6 +107,13 @@ class Session:
         try:
             yield
         except Exception as error:
+            if self._saves_on_error and self._ahead:
+                try:  # the state is there already, so the clock must follow
+                    self._advance(self._plan(0, looks_ahead=False))
+                except MatineeError:
+                    pass  # a further fault, which has said whether the state is still sound
+                except Exception:
+                    self._saves_on_error = False
             if self._saves_on_error:
                 try:
                     self.save()
@@ -153,7 +163,7 @@ class Session:
             is_due = self._passed(settings.checkpoint_every, self._saved)
         else:
             is_due = agree(now - self._saved_at)[0] > _SECONDS_PER_CHECKPOINT
-        if is_due:
+        if is_due and not self._ahead:
             self.save()
         for ledger in self.ledgers:
             ledger.check()
@@ -173,7 +183,7 @@ class Session:
         meta = {
             "clock": dataclasses.asdict(clock),
             "iteration": self.engine.iteration,
-            "steps": self.settings.steps,
+            "steps": self.engine.steps,
             "seeds": self.settings.seeds,
         }
         for index, ledger in self._living():
@@ -184,11 +194,39 @@ class Session:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
+            stack.callback(self.engine.close)
             stack.callback(self.display.close)
             if "evaluator" in vars(self):
                 stack.callback(self.evaluator.close)
             for ledger in self.ledgers:
                 stack.callback(ledger.close)
+
+    def _plan(self, count: int, looks_ahead: bool) -> int:
+        """The iterations of the next call. The call after it is queued too, where it can be.
+
+        The device then works on while a row is logged.
+        """
+        engine, step = self.engine, self.clock.step
+        queued, self._ahead = self._ahead, 0
+        first = queued or min(count, self._iterations_until_due(step))
+        then = step + first * engine.block_steps
+        if looks_ahead and engine.runs_ahead and not self._needs_state(then):
+            if not queued:
+                engine.queue(first, step, engine.iteration)
+            self._ahead = min(count, self._iterations_until_due(then))
+            engine.queue(self._ahead, then, engine.iteration + first)
+        return first
+
+    def _needs_state(self, step: int) -> bool:
+        """Whether the run will end, evaluate or save on reaching `step`."""
+        settings = self.settings
+        is_late = time.monotonic() - self._saved_at > _SECONDS_PER_CHECKPOINT
+        if step >= self.engine.steps or (
+            settings.out and not settings.checkpoint_every and is_late
+        ):
+            return True
+        intervals = filter(None, (settings.eval_every, settings.checkpoint_every))
+        return any(step // interval > self.clock.step // interval for interval in intervals)
 
     def _advance(self, count: int) -> None:
         tallies = [Tally() for _ in self.ledgers]
@@ -276,8 +314,8 @@ class Session:
     def _passed(self, interval: int | None, since: int) -> bool:
         return interval is not None and self.clock.step // interval > since // interval
 
-    def _iterations_until_due(self) -> int:
-        settings, step = self.settings, self.clock.step
+    def _iterations_until_due(self, step: int) -> int:
+        settings = self.settings
         intervals = settings.log_every, settings.eval_every, settings.checkpoint_every
         waits = [interval - step % interval for interval in intervals if interval]
-        return math.ceil(min([settings.steps - step, *waits]) / self.engine.block_steps)
+        return math.ceil(min([self.engine.steps - step, *waits]) / self.engine.block_steps)

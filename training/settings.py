@@ -16,8 +16,9 @@ from ..utils.settings import Count, Fraction, Whole, hints
 class RunSettings(EnvSettings):
     """Steps and intervals count environment steps, summed over environments."""
 
-    steps: Count = 300_000
-    """How long to train; rounded up to whole rollouts."""
+    steps: Count | None = None
+    """How long to train; rounded up to whole rollouts. By default 300,000, or for physics on an
+    accelerator 10,000 in each environment."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Decides all randomness."""
     seeds: Count | None = None
@@ -26,6 +27,11 @@ class RunSettings(EnvSettings):
     """Numeric agent settings with one value for each of those runs."""
     num_envs: Count | None = None
     """Environments per run; by default the agent chooses."""
+    stagger: bool = True
+    """Cut the first episodes of JAX environments short, so that they do not all reach their time
+    limit together."""
+    deterministic: bool = False
+    """On a GPU, give up some speed so that repeats and resumed runs are bit-identical."""
     out: Path | None = None
     """The run folder. Without one, `matinee.train` writes nothing."""
     force: bool = False

@@ -41,7 +41,7 @@ class RunningStatistics:
 
     @property
     def std(self) -> Tree:
-        return jax.tree.map(lambda v: jnp.maximum(jnp.sqrt(v), _SMALLEST_STD), self.variance)
+        return jax.tree.map(lambda v: jnp.sqrt(jnp.maximum(v, _SMALLEST_STD**2)), self.variance)
 
     def update(self, batch: Tree, weights: jax.Array | None = None, axis: Axis = None) -> Self:
         """Take in a batch with any number of leading axes. `weights` act as repeat counts."""

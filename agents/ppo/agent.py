@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -7,18 +8,22 @@ import jax
 import jax.numpy as jnp
 
 from ...networks.actor_critic import SIDES, ActorCritic, next_memory
+from ...networks.heads import widen
 from ...utils.actions import Action
 from ...utils.axes import Axis, moments, shares, total
+from ...utils.backend import on_accelerator
 from ...utils.block import Block
 from ...utils.errors import MatineeError
 from ...utils.specs import EnvSpec, Tree, has_images
 from ...utils.statistics import RunningStatistics, observation_metrics
 from ...utils.trees import merge_axes, take
-from ..agent import Agent, Loss, Metrics, State, repeat
+from ..agent import UNRESOLVED, Agent, Loss, Metrics, State, repeat
 from ..minibatches import as_sequences, deal
 from ..model import Model
 from ..returns import generalized_advantages
+from . import defaults
 from .settings import PPOSettings
+from .std_search import StdSearch
 
 
 class Batch(NamedTuple):
@@ -33,6 +38,13 @@ class Batch(NamedTuple):
     advantage: jax.Array
     target: jax.Array  # for the critic, on its own scale
     weight: jax.Array
+    noise: jax.Array | None = None  # with `squash`: what the action was drawn with
+
+
+class SearchingState(State):
+    """The state of a PPO that has continuous actions and `search_std`."""
+
+    search: StdSearch | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,21 +66,27 @@ class PPO(PPOSettings, Agent):
             "activation": "tanh",
             "layer_norm": "none",
             "initial_std": 1.0,
+            "search_std": False,
             "normalize_observations": False,
             "normalize_returns": False,
         }
         return cls(**published | settings)
 
-    def default_envs(self, wide: bool) -> int:
-        return 256 if wide else 16
+    def for_accelerator(
+        self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
+    ) -> tuple[Self, int]:
+        phase, rollout, sizes = defaults.accelerator_sizes(spec, steps)
+        rollout = max(rollout, self._length)
+        envs = max(phase // (self.rollout or rollout), self.default_envs)
+        num_envs = num_envs or min(envs, most_envs)
+        return self.with_defaults(rollout=max(phase // num_envs, rollout), **sizes), num_envs
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
-        # An argument learns only from the steps that choose it. On too few of those it lags, and
-        # its option is dropped before it has had a chance.
-        steps, minibatches = (8192, 16) if spec.arguments else (2048, 8)
-        rollout = self.rollout or max(steps // num_envs, 32)
+        steps, minibatches = defaults.least_phase(spec)
+        rollout = self.rollout or max(steps // num_envs, defaults.SHORTEST_ROLLOUT)
         items = num_envs * -(-rollout // self._length)
         agent = self.with_defaults(
+            **defaults.SHORT_RUN,
             rollout=rollout,
             minibatches=min(minibatches, items),
             epochs=4 if has_images(spec) else 8,
@@ -86,11 +104,17 @@ class PPO(PPOSettings, Agent):
         return super().batch_size(num_envs) // (self.minibatches or 1)
 
     def network(self, spec: EnvSpec) -> ActorCritic:
-        network = super().network(spec)
-        return network.clone(initial_std=self.initial_std, action_scale=self.action_scale)
+        head = {name: getattr(self, name) for name in ("squash", "initial_std", "action_scale")}
+        return super().network(spec).clone(**head)
 
     def init_model(self, spec: EnvSpec, key: jax.Array) -> Model:
         return replace(super().init_model(spec, key), returns=RunningStatistics.init(0.0))
+
+    def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
+        state = super().init(spec, key, num_envs)
+        if self.search_std and state.model.layout.dimensions:
+            return SearchingState(**vars(state), search=StdSearch.init())
+        return state
 
     def act(
         self, state: State, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array
@@ -101,7 +125,12 @@ class PPO(PPOSettings, Agent):
         features = model.features(observation, memory, sides=SIDES if with_critic else ("actor",))
         distribution = model.distribution(features[0], mask)
         action = distribution.sample(noise)
-        extras = {"log_prob": self._ratio_terms(distribution.log_prob(action))}
+        # A squashed action is learned from as it was before tanh, whose slope cancels in the ratio.
+        gaussian = distribution.unsquashed()
+        drawn = gaussian.sample(noise)
+        extras = {"log_prob": self._ratio_terms(gaussian.log_prob(drawn))}
+        if self.squash:
+            extras |= {"drawn": drawn.continuous, "noise": noise}
         if with_critic:
             extras["value"] = model.value(features[1])
         return action, extras, next_memory(features)
@@ -110,9 +139,8 @@ class PPO(PPOSettings, Agent):
         self, state: State, block: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
     ) -> tuple[State, Metrics]:
         returns = state.model.returns
-        assert returns and self.epochs and self.minibatches, (
-            "Call agent.resolve(spec, num_envs) first."
-        )
+        assert returns and self.epochs and self.minibatches, UNRESOLVED
+        assert self.gae_lambda is not None, UNRESOLVED
         weight = shares(block.valid, axis)
         value, next_value = returns.denormalize(jnp.stack(_values(state.model, block)))
         discount = self.gamma * block.discount
@@ -131,11 +159,14 @@ class PPO(PPOSettings, Agent):
             mask=block.mask,
             memory=block.memory,
             load=jnp.roll(block.cut, 1, axis=0),
-            action=block.action,
+            action=Action(
+                block.extras.get("drawn", block.action.continuous), block.action.discrete
+            ),
             log_prob=block.extras["log_prob"],
             advantage=advantage,
             target=returns.normalize(target),
             weight=weight * self.minibatches,
+            noise=block.extras.get("noise"),
         )
         sequences = as_sequences(rows, min(self._length, len(weight)), self.minibatches)
         deal_key, dropout_key = jax.random.split(key)
@@ -160,6 +191,10 @@ class PPO(PPOSettings, Agent):
         metrics["value"] = total((weight * value).sum(), axis)
         # Last, so that the update normalised exactly as the rollout did.
         model = state.model.observe(block.observation, block.valid, axis)
+        if isinstance(state, SearchingState) and state.search:
+            search, log_factor = state.search.after(block, axis)
+            head = widen(model.params["actor_head"], model.layout, log_factor)
+            state, model = state.replace(search=search), model.with_params({"actor_head": head})
         return state.replace(model=replace(model, returns=returns)), metrics
 
     def loss(self, model: Model, batch: Batch, key: jax.Array, progress: Any) -> Loss:
@@ -168,8 +203,11 @@ class PPO(PPOSettings, Agent):
             batch.observation, batch.memory, load, key
         )
         distribution = model.distribution(actor, batch.mask)
-        log_ratio = self._ratio_terms(distribution.log_prob(batch.action)) - batch.log_prob
-        entropy = distribution.entropy()
+        log_prob = distribution.unsquashed().log_prob(batch.action)
+        log_ratio = self._ratio_terms(log_prob) - batch.log_prob
+        # The entropy after tanh has no closed form.
+        noise = batch.noise
+        entropy = distribution.entropy() if noise is None else distribution.sampled_entropy(noise)
         if self.per_dimension and (dimensions := model.layout.dimensions):
             entropy = entropy.at[..., :dimensions].divide(dimensions)
 
@@ -225,21 +263,31 @@ def _values(model: Model, block: Block) -> tuple[jax.Array, jax.Array]:
     def critic(observation: Tree, memory: jax.Array) -> jax.Array:
         return model.value(model.features(observation, memory, sides=("critic",))[0])
 
+    def of_successors(observation: Tree, memory: jax.Array, successor: Tree) -> jax.Array:
+        if memory.size:
+            memory = next_memory(model.features(observation, memory))
+        return critic(successor, memory)
+
     value = block.extras.get("value")
     value = critic(block.observation, block.memory) if value is None else value
+    rows = block.observation, block.memory, block.next_observation
+    if on_accelerator() and not has_images(model.spec):
+        return value, of_successors(*rows)
+
     # Most successors are the next row. The few others are looked up a handful at a time.
     needed = (block.cut.at[-1].set(True) & block.valid & (block.discount > 0)).ravel()
     handful = max(value.shape[1], min(value.size, 16))
-    (places,) = jnp.nonzero(needed, size=value.size + handful, fill_value=value.size)
-    rows = merge_axes((block.observation, block.memory, block.next_observation))
+    turns = -(-value.size // handful)
+    (places,) = jnp.nonzero(needed, size=turns * handful, fill_value=value.size)
+    rows = merge_axes(rows)
 
-    def look_up(index: jax.Array, next_value: jax.Array) -> jax.Array:
-        chosen = jax.lax.dynamic_slice_in_dim(places, index * handful, handful)
-        observation, memory, successor = take(rows, chosen)
-        if memory.size:
-            memory = next_memory(model.features(observation, memory))
-        return next_value.at[chosen].set(critic(successor, memory), mode="drop")
+    def look_up(chosen: jax.Array, next_value: jax.Array) -> jax.Array:
+        return next_value.at[chosen].set(of_successors(*take(rows, chosen)), mode="drop")
+
+    def turn(next_value: jax.Array, chosen: jax.Array) -> tuple[jax.Array, None]:
+        fill = functools.partial(look_up, chosen)
+        return jax.lax.cond(chosen[0] < value.size, fill, lambda same: same, next_value), None
 
     following = jnp.roll(value, -1, axis=0).ravel()
-    next_value = jax.lax.fori_loop(0, -(-needed.sum() // handful), look_up, following)
+    next_value, _ = jax.lax.scan(turn, following, places.reshape(turns, handful))
     return value, next_value.reshape(value.shape)

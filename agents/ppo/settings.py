@@ -5,26 +5,28 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from ...utils.settings import SWEEPABLE, Count, Fraction, NonNegative, Positive
-from ..settings import AgentSettings, Schedule
+from ..settings import Activation, AgentSettings, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(AgentSettings):
-    learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 1e-3
+    learning_rate: Annotated[NonNegative | Callable[..., Any] | None, SWEEPABLE] = None
     schedule: Schedule = "linear"
     max_grad_norm: Annotated[Positive | None, SWEEPABLE] = 0.5
-    gamma: Annotated[Fraction, SWEEPABLE] = 0.995
+    gamma: Annotated[Fraction | None, SWEEPABLE] = None
+    hidden: tuple[Count, ...] | None = None
+    activation: Activation | Callable[..., Any] | None = None
     epochs: Count | None = None
-    """Passes over each rollout. By default 8, or 4 with images."""
+    """Passes over each rollout."""
     minibatches: Count | None = None
     """Gradient steps per pass."""
-    gae_lambda: Annotated[Fraction, SWEEPABLE] = 0.97
+    gae_lambda: Annotated[Fraction | None, SWEEPABLE] = None
     """The weight of longer returns in the advantage."""
     clip: Annotated[Positive, SWEEPABLE] = 0.2
     """How far the probability ratio may leave 1 before it stops paying."""
     final_clip: Annotated[NonNegative | None, SWEEPABLE] = None
     """Move `clip` linearly to this by the end of the run."""
-    entropy: Annotated[NonNegative, SWEEPABLE] = 0.0
+    entropy: Annotated[NonNegative | None, SWEEPABLE] = None
     """The weight of the entropy bonus."""
     final_entropy: Annotated[NonNegative | None, SWEEPABLE] = None
     """Move `entropy` linearly to this by the end of the run."""
@@ -36,8 +38,13 @@ class PPOSettings(AgentSettings):
     """Standardise the advantages of each rollout."""
     normalize_returns: bool = True
     """Let the critic learn returns standardised by their running statistics."""
-    initial_std: Positive = 0.6
+    initial_std: Positive | None = None
     """The first deviation of continuous actions, where 1 is half the range between the bounds."""
+    search_std: bool = True
+    """If the first rollouts earn almost no reward, try narrower deviations, and keep one that
+    earns."""
+    squash: bool = False
+    """As Brax: squash bounded actions with tanh, and let the deviation depend on the state."""
     action_scale: Positive = 1.0
     """Multiplies the network's mean and deviation; ML-Agents uses one third."""
     per_dimension: bool = False

@@ -22,12 +22,15 @@ from ...utils.block import Block
 from ...utils.specs import EnvSpec, Tree, branch_sizes, has_images
 from ...utils.statistics import observation_metrics
 from ...utils.trees import take
-from ..agent import Agent, Loss, Metrics, State, repeat
+from ..agent import UNRESOLVED, Agent, Loss, Metrics, State, repeat
 from ..model import Model
 from ..replay import Replay
 from ..returns import n_step_rewards
+from . import defaults
 from .expectation import expected_q
 from .settings import SACSettings
+
+_ROUNDING = 1e-4  # of a count of updates: ten times 0.1 must make one
 
 
 class Extra(NamedTuple):
@@ -39,6 +42,7 @@ class Extra(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class SAC(SACSettings, Agent):
     off_policy = True
+    default_envs = 4
 
     @classmethod
     def classic(cls, **settings: Any) -> Self:
@@ -62,14 +66,20 @@ class SAC(SACSettings, Agent):
         }
         return cls(**published | settings)
 
-    def default_envs(self, wide: bool) -> int:
-        return 16 if wide else 4
+    def for_accelerator(
+        self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
+    ) -> tuple[Self, int]:
+        if self.updates_per_step is not None:  # the other sizes only suit the ratio chosen here
+            return self, num_envs or defaults.FEWEST_ENVS
+        envs, sizes = defaults.accelerator_sizes(spec, steps, bool(self.memory))
+        return self.with_defaults(**sizes), num_envs or min(envs, most_envs)
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         # Longer targets spread rewards sooner. But they follow replay's own actions, and the more
         # dimensions those have, the further they stray from the policy's.
         is_plain = not (has_images(spec) or self.memory or branch_sizes(spec.action))
-        return self.with_defaults(
+        agent = self.with_defaults(
+            **defaults.SHORT_RUN,
             n_step=1 if is_plain and ActionLayout(spec).dimensions > 2 else 3,
             # Every learning phase has a fixed cost, which eight updates or so hide.
             rollout=max(16 // num_envs, 1),
@@ -77,6 +87,7 @@ class SAC(SACSettings, Agent):
             batch=64 if has_images(spec) else 256,
             capacity=100_000 if has_images(spec) or self.memory else 1_000_000,
         )
+        return Agent.resolve(agent, spec, num_envs)
 
     def batch_size(self, num_envs: int) -> int:
         return self.batch or 1
@@ -85,13 +96,14 @@ class SAC(SACSettings, Agent):
         return super().network(spec).clone(q_critics=2, squash=True)
 
     def init_model(self, spec: EnvSpec, key: jax.Array) -> Model:
+        assert self.initial_temperature is not None, UNRESOLVED
         model = super().init_model(spec, key)
         count = bool(model.layout.dimensions) + len(model.layout.branches)
         start = jnp.full(count, jnp.log(self.initial_temperature), jnp.float32)
         return model.with_params({"log_temperature": start})
 
     def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
-        assert self.capacity and self.rollout, "Call agent.resolve(spec, num_envs) first."
+        assert self.capacity and self.rollout, UNRESOLVED
         state = super().init(spec, key, num_envs)
         layout, number, flag = state.model.layout, jnp.float32(0), jnp.bool_(False)
         row = Block(
@@ -152,7 +164,8 @@ class SAC(SACSettings, Agent):
         steps = total(block.valid.sum(), axis)
         target, warmup_left, owed = state.extra
         owed += self.updates_per_step * jnp.maximum(steps - warmup_left, 0)
-        due = jnp.floor(owed + 1e-4)  # ten times 0.1 must make one
+        most = self._most_updates(block.valid.size * device_count(axis))
+        due = jnp.minimum(jnp.floor(owed + _ROUNDING), most)
         state = state.replace(
             model=state.model.observe(block.observation, block.valid, axis),
             extra=Extra(target, jnp.maximum(warmup_left - steps, 0), owed - due),
@@ -162,12 +175,12 @@ class SAC(SACSettings, Agent):
             sample_key, update_key = _update_keys(key, index)
             return self.update(state, sample(index, sample_key), update_key, progress, axis)
 
-        state, metrics = repeat(update, state, due.astype(jnp.int32), axis)
+        state, metrics = repeat(update, state, due.astype(jnp.int32), axis, most=most)
         return state, metrics | self.rate_metric(state, progress)
 
     def sample(self, replay: Replay, key: jax.Array, axis: Axis = None) -> Block:
         """This device's windows for one update."""
-        assert self.batch and self.n_step, "Call agent.resolve(spec, num_envs) first."
+        assert self.batch and self.n_step, UNRESOLVED
         if axis is not None:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis))
         before, length = (self.burn_in, self.sequence) if self.memory else (0, 1)
@@ -176,14 +189,14 @@ class SAC(SACSettings, Agent):
 
     def sample_ahead(self, replay: Replay, key: jax.Array, block: Block) -> Block:
         """The windows that `learn` would draw, stacked, for as many updates as `block` can earn."""
-        indices = jnp.arange(math.ceil(self.updates_per_step * block.valid.size))
+        indices = jnp.arange(self._most_updates(block.valid.size))
         return jax.lax.map(lambda index: self.sample(replay, _update_keys(key, index)[0]), indices)
 
     def update(
         self, state: State, windows: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
     ) -> tuple[State, Metrics]:
         """One gradient step for critics, actor and temperatures together, then for the targets."""
-        assert self.n_step, "Call agent.resolve(spec, num_envs) first."
+        assert self.n_step, UNRESOLVED
         before = self.burn_in if self.memory else 0
         learned = slice(before, len(windows.reward) - self.n_step + 1)
         rows = take(windows, slice(before, None))
@@ -274,6 +287,11 @@ class SAC(SACSettings, Agent):
         continuous = jnp.full(policy.mean.shape, self.continuous_entropy)
         discrete = self.discrete_entropy * jnp.log(jnp.maximum(legal, 1))
         return _per_temperature(policy, policy.expected(continuous, discrete))
+
+    def _most_updates(self, steps: int) -> int:
+        """The most gradient steps that a block of `steps` transitions can make due."""
+        assert self.updates_per_step, UNRESOLVED
+        return math.ceil(self.updates_per_step * steps * (1 - 1e-9))
 
 
 def _update_keys(key: jax.Array, index: jax.Array) -> jax.Array:

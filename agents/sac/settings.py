@@ -12,20 +12,20 @@ from ..settings import Activation, AgentSettings, Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(AgentSettings):
-    learning_rate: Annotated[NonNegative | Callable[..., Any], SWEEPABLE] = 1e-3
+    learning_rate: Annotated[NonNegative | Callable[..., Any] | None, SWEEPABLE] = None
     schedule: Schedule = "linear"
-    hidden: tuple[Count, ...] = (128, 128)
-    activation: Activation | Callable[..., Any] = "relu"
+    hidden: tuple[Count, ...] | None = None
+    activation: Activation | Callable[..., Any] | None = "relu"
     batch: Count | None = None
     """Transitions per gradient step."""
-    updates_per_step: Positive = 0.5
+    updates_per_step: Positive | None = None
     """Gradient steps per environment step; it may be fractional."""
-    warmup: Whole = 1000
+    warmup: Whole | None = None
     """Environment steps before the first gradient step."""
     random_warmup: bool = True
     """Act uniformly at random during the warm-up, instead of with the policy."""
     capacity: Count | None = None
-    """Transitions that replay holds. By default 1M, or 100k with images or memory."""
+    """Transitions that replay holds."""
     n_step: Count | None = None
     """Rewards that a target sums before it bootstraps. By default 3, but 1 for three or more
     continuous dimensions with no branches, images or memory."""
@@ -33,7 +33,7 @@ class SACSettings(AgentSettings):
     """With memory: steps that only warm up the state before each replayed sequence."""
     tau: Annotated[Fraction, SWEEPABLE] = 0.02
     """How far the target critics move towards the critics in each gradient step."""
-    initial_temperature: Annotated[Positive, SWEEPABLE] = 0.1
+    initial_temperature: Annotated[Positive | None, SWEEPABLE] = None
     """The first weight of the entropy; it is learned from there."""
     continuous_entropy: Annotated[float, SWEEPABLE] = -1.0
     """The entropy target of each continuous dimension."""

@@ -74,7 +74,7 @@ class Trainer:
 
     @property
     def progress(self) -> float:
-        return self.session.clock.step / self.engine.settings.steps
+        return self.session.clock.step / self.engine.steps
 
     def act(self, records: Records) -> Tree:
         return self.engine.act(records)

@@ -73,6 +73,7 @@ def _ppo(own: PPOHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
         normalize_advantages=True,
         normalize_returns=False,
         initial_std=1.0,
+        search_std=False,
         action_scale=1 / 3,
         per_dimension=True,
     )

@@ -55,7 +55,6 @@ class UnityEngine(BlockEngine):
         self._game, self._collector = game, collector
         self._deterministic, self._saves_replay = deterministic, saves_replay
         self._actor: Actor | None = None
-        self.compile_early()
 
     def act(self, records: Records) -> Tree:
         """The actions for the game."""
@@ -79,7 +78,7 @@ class UnityEngine(BlockEngine):
             tally.add("episode_return", episode.reward)
             tally.add("episode_length", episode.length)
         while collector.waiting >= self.block_steps and not tally.fault:
-            begun = min(step + tally.steps - collector.waiting, self.settings.steps)
+            begun = min(step + tally.steps - collector.waiting, self.steps)
             self.learn_from(collector.take(self.block_steps), begun, [tally])
             self._actor.use(self.carry.state)
         return episodes
@@ -90,7 +89,7 @@ class UnityEngine(BlockEngine):
         """Step a game that has no other behaviour to train."""
         game, (tally,), goal = self._game, tallies, self.iteration + count
         game.should_stop = should_stop
-        left = self.settings.steps - step
+        left = self.steps - step
         try:
             while (
                 self.iteration < goal and tally.steps < left and not (tally.fault or should_stop())

@@ -1,0 +1,44 @@
+"""Finding a deviation at which the policy earns any reward.
+
+Many robot tasks clip their reward at 0, and noisy actions earn exactly that, so no gradient says
+that less noise would pay. If an early rollout is nearly without reward, the next few are collected
+with the deviation halved each time. The first that earns steadily is kept. If none does, the reward
+is merely sparse, and the deviation is restored.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...utils.axes import Axis, total
+from ...utils.block import Block
+
+_EARLY_PHASES, _MOST_HALVINGS = 10, 4
+_STARVED, _STEADY = 0.02, 0.1  # shares of the steps that have a reward
+
+
+class StdSearch(NamedTuple):
+    phases_left: jax.Array  # int32: in which a search may still begin
+    halvings: jax.Array  # int32: made by the search under way
+
+    @classmethod
+    def init(cls) -> "StdSearch":
+        return cls(jnp.int32(_EARLY_PHASES), jnp.int32(0))
+
+    def after(self, block: Block, axis: Axis) -> tuple["StdSearch", jax.Array]:
+        """The search after this rollout, and what to add to the logarithm of the deviation."""
+        rewarded, steps = ((block.reward != 0) & block.valid).sum(0), block.valid.sum(0)
+        # Most lanes must earn, since a few may just have started in a lucky place.
+        votes = jnp.where(rewarded > _STEADY * steps, 1, -1)
+        rewarded, steps, votes = total((rewarded.sum(), steps.sum(), votes.sum()), axis)
+        begins = (self.phases_left > 0) & (rewarded < _STARVED * steps)
+        failed = (self.halvings > 0) & (votes < 0)
+        halves = begins | (failed & (self.halvings < _MOST_HALVINGS))
+        doublings = jnp.where(halves, -1, failed * self.halvings)
+        search = StdSearch(
+            phases_left=jnp.where(halves, 0, jnp.maximum(self.phases_left - 1, 0)),
+            halvings=jnp.where(halves, self.halvings + 1, 0),
+        )
+        return search, math.log(2) * doublings
