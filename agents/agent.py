@@ -58,7 +58,7 @@ class Agent(AgentSettings):
     ) -> tuple[Self, int]:
         """The agent and its number of JAX environments, sized for `steps` on an accelerator.
 
-        `num_envs` is the user's choice, if any; otherwise the result is at most `most_envs`.
+        `num_envs` is the user's choice, if any; `most_envs` leaves room for the other seeds.
         `resolve` then chooses whatever is still open.
         """
         return self, num_envs or self.default_envs

@@ -69,3 +69,8 @@ class AgentSettings(Settings):
             )
         if self.memory == "lstm" and self.memory_size % 2:
             raise MatineeError(f"An LSTM needs an even memory_size, not {self.memory_size}.")
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest that is at most `limit`, or 0. Such sizes divide evenly between devices."""
+    return 2 ** limit.bit_length() // 2

@@ -69,8 +69,9 @@ def start_up(folder: Path) -> None:
 
 def policies(folder: Path) -> None:
     for width in (64, 256):
-        init = jax.jit(PPO(hidden=(width, width)).init_model, static_argnums=0)
-        policy = Policy(init(EnvSpec(Real(4), Category(2, dtype="int64")), KEY(0)))
+        spec = EnvSpec(Real(4), Category(2, dtype="int64"))
+        agent = PPO(hidden=(width, width)).resolve(spec, 1)
+        policy = Policy(jax.jit(agent.init_model, static_argnums=0)(spec, KEY(0)))
         observation = np.zeros(4, np.float32)
         best = min(timeit.repeat(lambda p=policy, x=observation: p(x), number=1000, repeat=5))
         row(f"`policy(observation)`, two layers of {width}", f"{best * 1000:.0f} µs")

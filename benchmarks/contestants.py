@@ -1,6 +1,7 @@
 """One library on one workload, in a process of its own: `python contestants.py NAME WORKLOAD`.
 
-Each makes one pass to warm up and is timed over two more, then prints a line of JSON.
+Each makes one pass to warm up and is timed over two more, then prints a line of JSON. A third
+argument, `smoke`, shrinks the work until a CPU gets through it in seconds.
 """
 
 import json
@@ -8,11 +9,20 @@ import sys
 import tempfile
 import time
 import tomllib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 WORKLOADS = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text(encoding="utf-8"))
 PASSES = 3
+
+
+def shrunk(work: dict[str, Any]) -> dict[str, Any]:
+    small = work | {"num_envs": min(work["num_envs"], 2), "rehearses": True}
+    small |= {"seeds": 2} if "seeds" in work else {}
+    settings = work["settings"]
+    steps = 2 * small["num_envs"] * settings.get("rollout", settings.get("warmup"))
+    return small | {"steps": steps}
 
 
 def run_matinee(work: dict[str, Any]) -> dict[str, Any]:
@@ -22,7 +32,8 @@ def run_matinee(work: dict[str, Any]) -> dict[str, Any]:
 
     agent = getattr(matinee.agents, work["agent"].upper()).classic(**work["settings"])
     stamps = {}
-    with tempfile.TemporaryDirectory() as folder:
+    platform = matinee.utils.assume_platform("gpu") if work.get("rehearses") else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, platform:
         result = matinee.train(
             agent,
             work["env"],
@@ -146,6 +157,7 @@ def per_step(updates: int, work: dict[str, Any]) -> float:
 
 
 if __name__ == "__main__":
-    name, workload = sys.argv[1:]
-    measured = globals()[f"run_{name}"](WORKLOADS[workload])
-    print(json.dumps(measured | {"rate": measured["rate"] * WORKLOADS[workload].get("seeds", 1)}))
+    name, workload, *smoke = sys.argv[1:]
+    chosen = shrunk(WORKLOADS[workload]) if smoke else WORKLOADS[workload]
+    measured = globals()[f"run_{name}"](chosen)
+    print(json.dumps(measured | {"rate": measured["rate"] * chosen.get("seeds", 1)}))

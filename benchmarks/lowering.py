@@ -1,7 +1,13 @@
-"""Lower each agent's training loop for CUDA and TPU, and report its cost on 1 and 8 CPU devices.
+"""Check that the default programs for an accelerator never wait for the host, and give their cost.
 
-No accelerator is needed. FLOPs are XLA's count for one pass through each loop's body.
+No accelerator is needed. Each program is lowered for CUDA and TPU, and the check fails if one has a
+loop of unknown length, a branch or a call to the host. FLOPs are XLA's count for one pass through
+each loop's body.
 """
+
+import re
+import sys
+from typing import Any
 
 import jax
 
@@ -9,29 +15,55 @@ import matinee
 from matinee.agents import PPO, SAC
 from matinee.training import RunSettings
 from matinee.training.compiled_engine import CompiledEngine
-from matinee.training.devices import resolve
+from matinee.training.devices import resolve, size_compiled
+from matinee.utils import assume_platform
 
-ENVIRONMENTS = 64
+LONG = 40_000_000
+PROGRAMS = {
+    "PPO": (PPO(), {"devices": 1}),
+    "PPO, long run": (PPO(), {"devices": 1, "steps": LONG}),
+    "PPO, long run, 8 devices": (PPO(), {"devices": 8, "steps": LONG}),
+    "PPO, KL stop, LSTM, 2 seeds": (PPO(target_kl=0.02, memory="lstm"), {"devices": 1, "seeds": 2}),
+    "SAC": (SAC(), {"devices": 1}),
+    "SAC, long run, 8 devices": (SAC(), {"devices": 8, "steps": LONG}),
+}
+
+
+def trace(agent: Any, env: Any, **settings: Any) -> list[Any]:
+    """The programs that a GPU would run in every iteration."""
+    with assume_platform("gpu"):
+        lanes = matinee.make_env(env)
+        agent, sized, num_envs = size_compiled(agent, lanes, RunSettings(**settings))
+        agent, *rest = resolve(agent, lanes.spec, sized, num_envs)
+        engine = CompiledEngine(agent, lanes, *rest)
+        return [program.trace(*given) for program, given in engine.programs(engine.placed_shapes())]
+
+
+def waits(traced: Any) -> set[str]:
+    """What would make an accelerator wait for the host in this program."""
+    jaxpr = str(traced.jaxpr)  # where a loop of fixed length is a scan
+    lowered = "".join(traced.lower(lowering_platforms=(x,)).as_text() for x in ("cuda", "tpu"))
+    # A choice between platforms is made while lowering.
+    branches = len(re.findall(r"\bcond\[", jaxpr)) - jaxpr.count("branches_platforms=(")
+    found = {
+        "a loop of unknown length": re.search(r"\bwhile\[", jaxpr),
+        "a branch": branches,
+        "a host call": re.search(r"@\w*callback|stablehlo\.(send|recv|infeed|outfeed)", lowered),
+    }
+    return {what for what, is_found in found.items() if is_found}
+
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    env = matinee.make_env("matinee:Courier")
-    print("| Agent | Devices | Lowered for | MFLOP per device | Peak MB per device |")
-    print("|---" * 5 + "|")
-    for unresolved in (PPO(rollout=128), SAC()):
-        for devices in (1, 8):
-            chosen = resolve(unresolved, env.spec, RunSettings(devices=devices), ENVIRONMENTS)
-            engine = CompiledEngine(chosen[0], env, *chosen[1:])
-            arguments = engine.placed_shapes(), *engine.arguments(1, 0)
-            platforms = [
-                jax.export.export(engine.loop, platforms=[name])(*arguments).platforms[0]
-                for name in ("cuda", "tpu")
-            ]
-            compiled = engine.loop.lower(*arguments).compile()
-            memory = compiled.memory_analysis()
-            peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-            peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
-            print(
-                f"| {type(unresolved).__name__} | {devices} | {', '.join(platforms)} "
-                f"| {compiled.cost_analysis()['flops'] / 1e6:,.1f} | {peak / 1e6:,.1f} |"
-            )
+    print("| Program | MFLOP per device | MB of arguments | Waits for the host |")
+    print("|---" * 4 + "|")
+    failed = False
+    for name, (agent, settings) in PROGRAMS.items():
+        programs = trace(agent, "matinee:Courier", **settings)
+        found = set().union(*map(waits, programs))
+        flops = programs[0].lower().cost_analysis()["flops"]
+        size = sum(x.size * x.dtype.itemsize for x in programs[0].jaxpr.in_avals)
+        verdict = ", ".join(sorted(found)) or "never"
+        print(f"| {name} | {flops / 1e6:,.1f} | {size / 1e6:,.1f} | {verdict} |", flush=True)
+        failed |= bool(found)
+    sys.exit(failed)

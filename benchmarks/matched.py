@@ -1,6 +1,7 @@
 """Steps per second on matched work: matinee and its peers in turn, with medians and ratios."""
 
 import argparse
+import importlib.metadata
 import json
 import math
 import os
@@ -14,16 +15,17 @@ from typing import Any
 
 import psutil
 from contestants import WORKLOADS
+from provenance import describe_machine
 
 HERE = Path(__file__).parent
 
 
-def measure(python: str, name: str, workload: str, pinned: bool) -> dict[str, Any]:
+def measure(python: str, name: str, workload: str, pinned: bool, smoke: bool) -> dict[str, Any]:
     """One fresh process, with an empty compilation cache."""
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as output:
         cold = {"JAX_COMPILATION_CACHE_DIR": cache} if name == "matinee" else {}
         command, start, peak = (
-            [python, str(HERE / "contestants.py"), name, workload],
+            [python, str(HERE / "contestants.py"), name, workload] + ["smoke"] * smoke,
             time.time(),
             0,
         )
@@ -41,16 +43,17 @@ def measure(python: str, name: str, workload: str, pinned: bool) -> dict[str, An
     return result | {"start_up": result["ready"] - start, "peak_mb": peak / 1e6}
 
 
-def compare(workload: str, peers_python: str | None, repeats: int) -> None:
+def compare(workload: str, peers_python: str | None, flags: argparse.Namespace) -> str:
+    """Print each entrant's figures, and return the workload's row of the table."""
     work = WORKLOADS[workload]
     peers = work["peers"] if peers_python else []
-    pinnings = (False,) if work.get("accelerator") else (False, True)
+    pinnings = (False,) if flags.gpu else (False, True)
     entrants = [("matinee", False), *((peer, pinned) for peer in peers for pinned in pinnings)]
     results: dict[tuple[str, bool], list[dict[str, Any]]] = {entrant: [] for entrant in entrants}
-    for _ in range(repeats):
+    for _ in range(1 if flags.smoke else flags.repeats):
         for name, pinned in entrants:
             python = sys.executable if name == "matinee" else str(peers_python)
-            results[name, pinned].append(measure(python, name, workload, pinned))
+            results[name, pinned].append(measure(python, name, workload, pinned, flags.smoke))
         # A peer's better form is plain after one round, and only that form is repeated.
         fastest = max((results[entrant][0]["rate"] for entrant in entrants[1:]), default=0)
         entrants[1:] = [e for e in entrants[1:] if results[e][0]["rate"] > 0.85 * fastest]
@@ -68,32 +71,47 @@ def compare(workload: str, peers_python: str | None, repeats: int) -> None:
             f"{median(entrant, 'start_up'):7.1f} s to start{median(entrant, 'peak_mb'):7,.0f} MB"
             f"   runs: {[round(result['rate']) for result in results[entrant]]}"
         )
-    if theirs:
-        ratio = median(ours, "rate") / max(median(entrant, "rate") for entrant in theirs)
-        goal = f" (target {work['target']}, least {work['least']})" if "target" in work else ""
-        print(f"  ratio to the fastest peer: {ratio:.2f}{goal}", flush=True)
+    if not theirs:
+        return f"| {workload} | none | {median(ours, 'rate'):,.0f} | | | |"
+    peer = max(theirs, key=lambda entrant: median(entrant, "rate"))
+    rate, other = median(ours, "rate"), median(peer, "rate")
+    goals = work.get("gpu", {}) if flags.gpu else work
+    marks = f"{goals.get('least', '')} | {goals.get('target', '')}"
+    return f"| {workload} | {peer[0]} | {rate:,.0f}, {other:,.0f} | {rate / other:.2f} | {marks} |"
 
 
-def install_peers(folder: Path) -> str:
+def install_peers(folder: Path, with_cuda: bool) -> str:
     python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
     if not folder.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-r", HERE / "peers.txt"], check=True)
+        install = [python, "-m", "pip", "install"]
+        subprocess.run([*install, "-r", HERE / "peers.txt"], check=True)
+        if with_cuda:
+            same_jax = f"jax[cuda13]=={importlib.metadata.version('jax')}"
+            subprocess.run([*install, same_jax], check=True)
     return str(python)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--gpu", action="store_true", help="the workloads sized for a GPU")
+    parser.add_argument("--gpu", action="store_true", help="the workloads and goals of a GPU")
+    parser.add_argument("--smoke", action="store_true", help="tiny runs that only test this script")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"), help="made if missing")
     parser.add_argument("--alone", action="store_true", help="time no peers")
     flags = parser.parse_args()
-    usual = [
-        name for name, work in WORKLOADS.items() if work.get("accelerator", False) == flags.gpu
-    ]
-    peers_python = None if flags.alone else install_peers(flags.peers)
+    if strangers := set(flags.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(strangers)}")
+    usual = [name for name in WORKLOADS if ("gpu" if flags.gpu else "target") in WORKLOADS[name]]
+    needs_gpu = flags.gpu and not flags.smoke
+    machine = describe_machine(needs_gpu)
+    peers_python = None if flags.alone else install_peers(flags.peers, needs_gpu)
+    if peers_python and needs_gpu:
+        describe_machine(needs_gpu, peers_python)  # a peer on the CPU would flatter us
+    rows = []
     for chosen in flags.workloads or usual:
         print(chosen, flush=True)
-        compare(chosen, peers_python, flags.repeats)
+        rows.append(compare(chosen, peers_python, flags))
+    heading = "| Workload | Fastest peer | Steps/s: ours, theirs | Ratio | Least | Goal |"
+    print("", machine, heading, "|---" * 6 + "|", *rows, sep="\n")

@@ -4,6 +4,7 @@ Stop it at any time: the next call keeps the finished runs and resumes the other
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import tomllib
@@ -48,7 +49,10 @@ if __name__ == "__main__":
     tasks = {name: (group, task) for group in GROUPS for name, task in GROUPS[group].items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"tasks, or groups: {', '.join(GROUPS)}")
-    parser.add_argument("--out", type=Path, default=Path("runs/returns"))
+    parser.add_argument("--out", type=Path, help="by default a folder under runs/")
+    parser.add_argument(
+        "--accelerator", action="store_true", help="use a GPU's settings and programs on any device"
+    )
     flags = parser.parse_args()
     if strangers := set(flags.names) - {*tasks, *GROUPS}:
         parser.error(f"no such task or group: {', '.join(strangers)}")
@@ -58,5 +62,7 @@ if __name__ == "__main__":
         sep="\n",
     )
     chosen = [name for name in tasks if not flags.names or {name, tasks[name][0]} & {*flags.names}]
-    results = [report(name, tasks[name][1], flags.out) for name in chosen]
+    out = flags.out or Path("runs", "returns-accelerator" if flags.accelerator else "returns")
+    with matinee.utils.assume_platform("gpu") if flags.accelerator else contextlib.nullcontext():
+        results = [report(name, tasks[name][1], out) for name in chosen]
     sys.exit(not all(results))

@@ -64,7 +64,8 @@ class BraxEnv:
         _refuse_training_wrappers(env)
         self.env, self.action_repeat = env, action_repeat
         self.max_episode_steps = math.ceil(episode_length / action_repeat)
-        self._begin, self._advance = map(self._traced_once, (self._reset_inner, self._step_inner))
+        self._begin = self._traced_once(self._reset_inner)
+        self._advance = self._traced_once(self._step_inner)
         _, observation = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
         self.observation_spec = jax.tree.map(lambda x: Real(x.shape), observation)
         self.action_spec = Real((env.action_size,), -1, 1)

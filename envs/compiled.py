@@ -25,8 +25,8 @@ from .state_layout import StateLayout, as_arrays
 
 # `fold_in(key, i)` equals `split(key)[i]`, so this must exceed any split that a step makes.
 _RESET_STREAM = 2**31 - 1
-# In operations. Classic control has under 200 in a step or a reset, and physics has over 10,000.
-_CHEAP_RESET, _SLOW_STEP = 500, 8000
+# In operations. Classic control has under 200 in a step or a reset, and physics over 6,000.
+_CHEAP_RESET, _SLOW_STEP = 500, 5000
 _STEPS_PER_CHEAP_RESET = 20
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..utils.errors import MatineeError, require, unknown
@@ -38,7 +40,7 @@ def make(
             f"python -c \"from mujoco_playground import registry; registry.load('{name}')\""
         )
     config = registry.get_default_config(name).lock()
-    chosen: dict[str, Any] = {"impl": "jax"}
+    chosen: dict[str, Any] = {"impl": "jax"} if "impl" in config else {}
     if env_args.get("vision"):  # only Warp can draw
         chosen = {"impl": "warp"} | ({"vision_config.nworld": lanes} if lanes else {})
     try:
@@ -93,14 +95,14 @@ class PlaygroundEnv(BraxEnv):
         return self.env.render(self._unpacked(state.inner))
 
     def _reset_inner(self, key: jax.Array, model: dict[int, jax.Array]) -> Any:
-        with self._using(model):
+        with self._using(model), _with_old_clip(self.env.unwrapped):
             inner = self.env.reset(key)
         if self.uses_warp:
             self._lane_data = LaneData(inner.data)
         return self._packed(inner)
 
     def _step_inner(self, inner: Any, action: jax.Array, model: dict[int, jax.Array]) -> Any:
-        with self._using(model):
+        with self._using(model), _with_old_clip(self.env.unwrapped):
             return self._packed(self.env.step(self._unpacked(inner), action))
 
     def _traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,3 +130,27 @@ class PlaygroundEnv(BraxEnv):
             yield
         finally:
             bare._mjx_model = original
+
+
+class _OldNumPy:
+    """`jax.numpy`, with the names that `clip` used to have for its bounds."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    def clip(self, x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> jax.Array:
+        return jnp.clip(x, **{"min": a_min, "max": a_max} | bounds)
+
+
+@contextlib.contextmanager
+def _with_old_clip(env: Any) -> Iterator[None]:
+    """Playground 0.2's LeapCubeReorient and PandaRobotiqPushCube pass `a_max`, which JAX dropped."""
+    names = vars(sys.modules[type(env).__module__])
+    if not names["__name__"].startswith("mujoco_playground.") or names.get("jp") is not jnp:
+        yield
+        return
+    names["jp"] = _OldNumPy()
+    try:
+        yield
+    finally:
+        names["jp"] = jnp

@@ -40,6 +40,23 @@ def unoptimized(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def platform(request):
+    """Runs a test with a CPU's programs and defaults, and again with a GPU's."""
+    from matinee.utils import assume_platform
+
+    with assume_platform(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def as_on_gpu():
+    from matinee.utils import assume_platform
+
+    with assume_platform("gpu"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     """`finished(agent)` is a tiny run in `run_toys.Gauge`. It is made once; do not change it."""

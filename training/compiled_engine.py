@@ -71,7 +71,7 @@ class CompiledEngine(Engine):
             donate=(1,),
         )
         parts = (CARRY, WHOLE, BLOCK, COMMON, COMMON), (CARRY, WHOLE)
-        self._learn = placement.run(self._learning, *parts, donate=(0,))
+        self._learn = placement.run(self.phase, *parts, donate=(0,))
 
     def start(self, models: Model | None = None) -> None:
         arguments = self._for_all_seeds(RESET, 0)
@@ -86,9 +86,11 @@ class CompiledEngine(Engine):
         # Progress depends on the iteration alone, not on how the run is cut into calls.
         line = step - iteration * self.block_steps, self.block_steps
         progress = np.array([x / self.steps for x in line], np.float32)
-        common = self.placement.put((np.uint32(iteration), np.int32(count), progress), COMMON)
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._total_shapes(*common))
-        return self.placement.put(zeros, WHOLE), self._member, *common
+        common = np.uint32(iteration), np.int32(count), progress
+        totals = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._total_shapes)
+        if None not in self.loops:  # many calls will share them
+            totals, common = self.placement.put((totals, common), (WHOLE, COMMON))
+        return totals, self._member, *common
 
     def queue(self, count: int, step: int, iteration: int) -> None:
         # On a thread, since launching waits whenever the device's own queue is full.
@@ -154,7 +156,7 @@ class CompiledEngine(Engine):
         # The launcher's thread lacks the caller's JAX contexts, so `jit` would trace again there.
         return self.compiled(program) if self.runs_ahead else program
 
-    def _programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
+    def programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
         if not self.split:
             yield from ((loop, (carry, *self.arguments(0, 0))) for loop in self.loops.values())
             return
@@ -165,13 +167,11 @@ class CompiledEngine(Engine):
             clock = np.uint32(0), np.float32(0)
             yield self._learn, (carry._replace(lanes=None), self._member, block, *clock)
 
-    def _total_shapes(self, *common: Any) -> Totals:
-        if not hasattr(self, "_totals"):
-            parts = (CARRY, WHOLE, COMMON, COMMON), (CARRY, WHOLE)
-            once = self.placement.run(self._iterate, *parts)
-            arguments = self.placed_shapes(), self._member, common[0], common[2]
-            self._totals: Totals = once.eval_shape(*arguments)[1]
-        return self._totals
+    @functools.cached_property
+    def _total_shapes(self) -> Totals:
+        once = self.placement.run(self._iterate, (CARRY, WHOLE, COMMON, COMMON), (CARRY, WHOLE))
+        clock = np.uint32(0), np.zeros(2, np.float32)
+        return once.eval_shape(self.placed_shapes(), self._member, *clock)[1]
 
     def _beginning(self, purpose: int, first_lane: int, seed: Any) -> tuple:
         """The arguments of `_first_lanes`, for one seed."""
@@ -197,9 +197,6 @@ class CompiledEngine(Engine):
         self.figure_names[:] = sorted(report.scalars)
         drops = bool(self.settings.drop_nonfinite)
         return lanes, block, report.fault, Collected.of(report, drops, axis)
-
-    def _learning(self, *arguments: Any) -> tuple[Carry, Learned]:
-        return self.phase(*arguments)
 
     def _iteration(
         self, carry: Carry, member: Member, iteration: Any, line: Any

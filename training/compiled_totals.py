@@ -31,13 +31,17 @@ class Collected(NamedTuple):
         counted = [report.finished & jnp.isfinite(x) for x in values]
         sums = [jnp.where(*pair, 0).sum(dtype=float) for pair in zip(counted, values, strict=True)]
         dropped = (report.fault > EMPTY_MASK) & drops
-        totals = jnp.stack(sums), jnp.stack([x.sum() for x in counted]), dropped.sum()
-        fault = _first_fault(jnp.where(dropped, 0, report.fault), axis)
-        return cls(jnp.int32(1), *total(totals, axis), fault)
+        return cls(
+            blocks=jnp.int32(1),
+            sums=total(jnp.stack(sums), axis),
+            counts=total(jnp.stack([x.sum() for x in counted]), axis),
+            dropped=total(dropped.sum(), axis),
+            fault=_first_fault(jnp.where(dropped, 0, report.fault), axis),
+        )
 
     def then(self, later: "Collected") -> "Collected":
         fault = jnp.where(self.fault[0] > 0, self.fault, later.fault.at[1].add(self.blocks))
-        return Collected(*jax.tree.map(jnp.add, self[:-1], later[:-1]), fault)
+        return jax.tree.map(jnp.add, self, later)._replace(fault=fault)
 
     def tally(
         self, figures: Sequence[str], faults: Sequence[str], block_steps: int, num_envs: int

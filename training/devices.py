@@ -8,6 +8,7 @@ import jax.extend
 import psutil
 
 from ..agents.agent import Agent
+from ..agents.settings import power_of_two_below
 from ..envs.lanes import CompiledLanes
 from ..utils.backend import on_accelerator
 from ..utils.errors import MatineeError
@@ -41,7 +42,7 @@ def size_compiled(
     if not on_accelerator():
         return agent, settings, num_envs or agent.default_envs
     steps = settings.steps or (_LONG_RUN if env.is_slow else _USUAL_STEPS)
-    most = max(2 ** (_MOST_LANES // runs).bit_length() // 2, agent.default_envs)
+    most = max(power_of_two_below(_MOST_LANES // runs), agent.default_envs)
     if env.is_slow and not settings.steps:
         lanes = agent.for_accelerator(env.spec, steps, num_envs, most)[1]
         steps = max(lanes * _STEPS_PER_LANE, _USUAL_STEPS)

@@ -130,7 +130,7 @@ class Engine(ABC):
         if self._compiling is not None:
             return
         pool, compiling = ThreadPoolExecutor(), {}
-        for program, arguments in itertools.chain(first, self._programs(self.placed_shapes())):
+        for program, arguments in itertools.chain(first, self.programs(self.placed_shapes())):
             compiling[program] = pool.submit(program.lower(*arguments).compile)
             if jax.process_count() > 1:  # machines must compile in the same order
                 compiling[program].result()
@@ -147,7 +147,7 @@ class Engine(ABC):
         return self._compiling[program].result()
 
     @abstractmethod
-    def _programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
+    def programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
         """The jitted functions that take long to compile, each with arguments for this carry."""
 
     def snapshot(self, index: int) -> Carry:

@@ -130,7 +130,7 @@ class Evaluator:
     ) -> Evaluation:
         model = jax.device_put(dataclasses.replace(model, params=model.side_params("actor")))
         if isinstance(self._env, CompiledLanes):
-            firsts = np.arange(0, self._episodes, self._lanes, np.uint32)
+            firsts = np.arange(0, self._episodes, self._lanes, dtype=np.uint32)
             scores = [jax.device_get(self._play(model, np.uint32(seed), n)) for n in firsts]
             if show:
                 self._film_compiled(model, seed, show, int(scores[0].lengths[0]))

@@ -55,7 +55,7 @@ class BlockEngine(Engine):
         for index, tally in enumerate(tallies):
             self.note(self.placement.member(learned, index), tally)
 
-    def _programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
+    def programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
         if self.host_replay:  # which compiles its own functions
             return
         lanes = self.num_envs * len(self.members) // jax.process_count()

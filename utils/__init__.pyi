@@ -1,5 +1,6 @@
 from .actions import Action as Action
 from .actions import ActionLayout as ActionLayout
+from .backend import assume_platform as assume_platform
 from .block import Block as Block
 from .errors import MatineeError as MatineeError
 from .specs import Argument as Argument

@@ -75,11 +75,16 @@ class PPO(PPOSettings, Agent):
     def for_accelerator(
         self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
     ) -> tuple[Self, int]:
-        phase, rollout, sizes = defaults.accelerator_sizes(spec, steps)
+        phase, rollout, sizes = defaults.accelerator_sizes(spec, steps, most_envs)
         rollout = max(rollout, self._length)
         envs = max(phase // (self.rollout or rollout), self.default_envs)
         num_envs = num_envs or min(envs, most_envs)
-        return self.with_defaults(rollout=max(phase // num_envs, rollout), **sizes), num_envs
+        rollout = self.rollout or max(phase // num_envs, rollout)
+        if (
+            num_envs * rollout < defaults.least_phase(spec)[0]
+        ):  # the user's rollouts are too small for these settings
+            sizes = {}
+        return self.with_defaults(rollout=rollout, **sizes), num_envs
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         steps, minibatches = defaults.least_phase(spec)

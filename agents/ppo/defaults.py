@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...utils.specs import EnvSpec, has_images
+from ..settings import power_of_two_below
 
 # A small network, and many gradient steps on every sample.
 SHORT_RUN: dict[str, Any] = {
@@ -43,14 +44,14 @@ def least_phase(spec: EnvSpec) -> tuple[int, int]:
     return (8192, 16) if spec.arguments else (2048, 8)
 
 
-def accelerator_sizes(spec: EnvSpec, steps: int) -> tuple[int, int, dict[str, Any]]:
+def accelerator_sizes(spec: EnvSpec, steps: int, most_envs: int) -> tuple[int, int, dict[str, Any]]:
     """For a run of `steps`: the steps of a learning phase, the rollout, and further settings.
 
     A phase is the largest power of two that leaves the run enough of them.
     """
-    affordable = 2 ** (steps // _LEAST_PHASES).bit_length() // 2
+    affordable = power_of_two_below(steps // _LEAST_PHASES)
     largest = _LONG_PHASE if has_images(spec) else _LARGEST_PHASE
-    phase = min(max(affordable, least_phase(spec)[0]), largest)
+    phase = max(min(affordable, largest, most_envs * _LONG_ROLLOUT), least_phase(spec)[0])
     if phase < _LONG_PHASE:
         return phase, SHORTEST_ROLLOUT, {}
     if has_images(spec):  # the encoder fills the device, and the layers after it can stay small

@@ -71,8 +71,8 @@ class SAC(SACSettings, Agent):
     ) -> tuple[Self, int]:
         if self.updates_per_step is not None:  # the other sizes only suit the ratio chosen here
             return self, num_envs or defaults.FEWEST_ENVS
-        envs, sizes = defaults.accelerator_sizes(spec, steps, bool(self.memory))
-        return self.with_defaults(**sizes), num_envs or min(envs, most_envs)
+        envs, sizes = defaults.accelerator_sizes(spec, steps, most_envs, bool(self.memory))
+        return self.with_defaults(**sizes), num_envs or envs
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         # Longer targets spread rewards sooner. But they follow replay's own actions, and the more
@@ -161,6 +161,7 @@ class SAC(SACSettings, Agent):
         axis: Axis,
     ) -> tuple[State, Metrics]:
         """The updates that `block` has earned, on `sample(index, key)`: replay may be anywhere."""
+        assert self.updates_per_step, UNRESOLVED
         steps = total(block.valid.sum(), axis)
         target, warmup_left, owed = state.extra
         owed += self.updates_per_step * jnp.maximum(steps - warmup_left, 0)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...utils.specs import EnvSpec, has_images
+from ..settings import power_of_two_below
 
 # A small network, and a gradient step for every other sample.
 SHORT_RUN: dict[str, Any] = {
@@ -25,13 +26,15 @@ _UPDATES_PER_VECTOR_STEP = 8
 _LONG_ENVS, _MOST_ENVS = 256, 1024
 
 
-def accelerator_sizes(spec: EnvSpec, steps: int, has_memory: bool) -> tuple[int, dict[str, Any]]:
+def accelerator_sizes(
+    spec: EnvSpec, steps: int, most_envs: int, has_memory: bool
+) -> tuple[int, dict[str, Any]]:
     """For a run of `steps`: the number of environments, and settings.
 
     A longer run gets more environments and larger batches in place of more gradient steps.
     """
-    affordable = 2 ** (steps // _LEAST_STEPS_PER_ENV).bit_length() // 2
-    envs = min(max(affordable, FEWEST_ENVS), _MOST_ENVS)
+    affordable = power_of_two_below(steps // _LEAST_STEPS_PER_ENV)
+    envs = max(min(affordable, most_envs, _MOST_ENVS), FEWEST_ENVS)
     sizes: dict[str, Any] = {"updates_per_step": _UPDATES_PER_VECTOR_STEP / envs}
     if has_images(spec):
         return envs, sizes | {"batch": max(envs // 2, 64)}

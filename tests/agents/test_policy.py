@@ -13,7 +13,7 @@ def make(**settings):
     observations = {"x": Real(2), "secret": Real()}
     actions = Category(3, start=5, dtype="int64"), Real(2, 0, 5, "float64")
     spec = EnvSpec(observations, actions, masked=True, privileged=("secret",))
-    init = jax.jit(PPO(hidden=(4,), **settings).init_model, static_argnums=0)
+    init = jax.jit(PPO(hidden=(4,), **settings).resolve(spec, 1).init_model, static_argnums=0)
     return Policy(init(spec, jax.random.key(0)))
 
 

@@ -55,7 +55,7 @@ def test_the_clipped_loss_on_worked_values():
 
 
 @pytest.mark.parametrize("memory", [None, "gru"])
-def test_every_successor_is_valued_with_the_memory_that_led_to_it(memory):
+def test_every_successor_is_valued_with_the_memory_that_led_to_it(memory, platform):
     loop = Loop(PPO(hidden=(8,), rollout=40, memory=memory, memory_size=4), Plain(), num_envs=8)
     state, block = first_block(loop)
     model, bootstraps = state.model, block.discount > 0
@@ -145,9 +145,8 @@ def test_ppo_collects_longer_rollouts_for_arguments():
 def test_the_expected_q_equals_a_sum_over_all_joint_actions():
     actions = {"kind": Category(3), "other": Category([2, 4]), "x": Real(2, -1, 1)}
     arguments = Argument("x", "kind", (0,), 0), Argument("x", "kind", (1,), 1)
-    model = jax.jit(SAC(hidden=(8,)).init_model, static_argnums=0)(
-        EnvSpec(Real(3), actions, arguments=arguments), KEY
-    )
+    spec = EnvSpec(Real(3), actions, arguments=arguments)
+    model = jax.jit(SAC(hidden=(8,)).resolve(spec, 1).init_model, static_argnums=0)(spec, KEY)
     twin = {f"critic_{part}_1": model.params[f"critic_{part}_0"] for part in ("body", "head")}
     model = model.with_params(twin)
     actor, critic = model.features(jnp.ones((1, 3)), jnp.zeros((1, 0)))
@@ -180,7 +179,11 @@ def test_four_forms_of_one_picture_are_encoded_alike():
 
         @jax.jit
         def encode(picture, spec=spec):
-            model = PPO(encoder="simple", encoder_width=4, hidden=()).init_model(spec, KEY)
+            model = (
+                PPO(encoder="simple", encoder_width=4, hidden=())
+                .resolve(spec, 1)
+                .init_model(spec, KEY)
+            )
             model = model.observe(picture, jnp.ones(1))
             return model.features(picture, jnp.zeros((1, 0)))[0].encoded
 
@@ -202,7 +205,7 @@ def test_an_encoder_serves_the_privileged_leaves_under_its_path(encoder, widths)
     spec = EnvSpec(observation, Category(2), privileged=("1",))
 
     def encode():
-        model = PPO(encoder=encoder, encoder_width=5).init_model(spec, KEY)
+        model = PPO(encoder=encoder, encoder_width=5).resolve(spec, 1).init_model(spec, KEY)
         return model.features(zeros(spec.observation, 1), jnp.zeros((1, 0)))
 
     assert tuple(side.encoded.shape[1] for side in jax.eval_shape(encode)) == widths
@@ -212,7 +215,8 @@ def test_bfloat16_does_not_round_the_memory():
     @jax.jit
     def step():
         agent = PPO(hidden=(), memory="gru", memory_size=4, precision="bfloat16")
-        model = agent.init_model(EnvSpec(Real(1), Category(2)), KEY)
+        spec = EnvSpec(Real(1), Category(2))
+        model = agent.resolve(spec, 1).init_model(spec, KEY)
         # Both memories are 1 in bfloat16.
         return model.features(jnp.zeros((2, 1)), jnp.ones((2, 8)).at[1].add(2**-10))[0].memory
 

@@ -42,12 +42,11 @@ def weights(run):
 def test_the_loop_stays_on_its_devices_with_replay_sharded_and_written_in_place():
     engine = engine_for(SMALL_SAC, PUSH, devices=min(jax.device_count(), 2))
     engine.start()
-    member, *numbers = engine.arguments(10, 0)
-    compiled = engine.loop.lower(engine.carry, member, *numbers).compile()
-    numbers = jax.device_put(tuple(numbers), compiled.input_shardings[0][2:])
+    compiled = engine.loop.lower(engine.carry, *engine.arguments(10, 0)).compile()
+    arguments = jax.device_put(engine.arguments(10, 0), compiled.input_shardings[0][1:])
     before = engine.carry.replay.rows.reward
     with jax.transfer_guard("disallow"):
-        carry, _ = jax.block_until_ready(compiled(engine.carry, member, *numbers))
+        carry, _ = jax.block_until_ready(compiled(engine.carry, *arguments))
     assert before.is_deleted()
     assert "callback" not in compiled.as_text()
     devices = len(engine.placement.devices)
@@ -145,7 +144,7 @@ def test_a_metric_that_is_not_one_number_is_named():
 
     engine = engine_for(Wordy(hidden=(), rollout=2), PUSH, devices=1)
     with pytest.raises(matinee.MatineeError, match=r"metric reward has the shape \(2, 4\)"):
-        engine.loop.trace(engine.shapes, *engine.arguments(1, 0))
+        engine.compile_early()
 
 
 @pytest.mark.slow

@@ -136,7 +136,7 @@ def test_every_transition_arrives_once_and_uncut_rows_continue(script, horizon, 
 
 def test_the_actor_serves_any_crowd_from_one_compilation_and_remembers_by_agent():
     spec = EnvSpec((Real((1,)),), {"continuous": Real((1,), -1, 1), "discrete": Category([2])})
-    agent = PPO(hidden=(4,), memory="gru", memory_size=4)
+    agent = PPO(hidden=(4,), memory="gru", memory_size=4).resolve(spec, 1)
     model = jax.jit(lambda key: agent.init_model(spec, key))(jax.random.key(0))
     actor, reference = Actor.of_model(model, 3, 0, deterministic=True), jax.jit(Policy(model).act)
     rng, memory, known = np.random.default_rng(0), np.zeros((40, 4), np.float32), set()
