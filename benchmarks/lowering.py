@@ -42,13 +42,12 @@ def trace(agent: Any, env: Any, **settings: Any) -> list[Any]:
 def waits(traced: Any) -> set[str]:
     """What would make an accelerator wait for the host in this program."""
     jaxpr = str(traced.jaxpr)  # where a loop of fixed length is a scan
-    lowered = "".join(traced.lower(lowering_platforms=(x,)).as_text() for x in ("cuda", "tpu"))
     # A choice between platforms is made while lowering.
     branches = len(re.findall(r"\bcond\[", jaxpr)) - jaxpr.count("branches_platforms=(")
     found = {
         "a loop of unknown length": re.search(r"\bwhile\[", jaxpr),
         "a branch": branches,
-        "a host call": re.search(r"@\w*callback|stablehlo\.(send|recv|infeed|outfeed)", lowered),
+        "a host call": re.search(r"(callback|debug_print)\[", jaxpr),
     }
     return {what for what, is_found in found.items() if is_found}
 
@@ -61,6 +60,8 @@ if __name__ == "__main__":
     for name, (agent, settings) in PROGRAMS.items():
         programs = trace(agent, "matinee:Courier", **settings)
         found = set().union(*map(waits, programs))
+        for platform in () if found else ("cuda", "tpu"):
+            programs[0].lower(lowering_platforms=(platform,))
         flops = programs[0].lower().cost_analysis()["flops"]
         size = sum(x.size * x.dtype.itemsize for x in programs[0].jaxpr.in_avals)
         verdict = ", ".join(sorted(found)) or "never"

@@ -47,6 +47,8 @@ def make(
         config.update_from_flattened_dict(chosen | env_args)
     except (KeyError, AttributeError, TypeError) as error:
         raise MatineeError(f"The env_args do not fit the config of {name}: {error}") from error
+    if config.get("vision") and config.impl != "warp":
+        raise MatineeError("A vision task needs impl='warp'. Leave impl out of env_args.")
     with contextlib.redirect_stdout(io.StringIO()):  # it prints a remark if there is none
         randomizer = registry.get_domain_randomizer(name)
     randomize = check("randomize", randomize, bool)
@@ -71,8 +73,6 @@ class PlaygroundEnv(BraxEnv):
                 f"MJX's {implementation!r} implementation cannot run inside a compiled loop. "
                 "Set impl to 'jax' or 'warp' in the environment's config."
             )
-        if config.get("vision") and implementation != "warp":
-            raise MatineeError("A vision task needs impl='warp'. Leave impl out of env_args.")
         self._randomizer = randomizer
         self.uses_warp = implementation == "warp"
         self.num_lanes = config.vision_config.nworld if config.get("vision") else None
@@ -144,7 +144,7 @@ class _OldNumPy:
 
 @contextlib.contextmanager
 def _with_old_clip(env: Any) -> Iterator[None]:
-    """Playground 0.2's LeapCubeReorient and PandaRobotiqPushCube pass `a_max`, which JAX dropped."""
+    """In Playground 0.2, LeapCubeReorient and PandaRobotiqPushCube still pass `a_max`."""
     names = vars(sys.modules[type(env).__module__])
     if not names["__name__"].startswith("mujoco_playground.") or names.get("jp") is not jnp:
         yield

@@ -57,6 +57,22 @@ def as_on_gpu():
         yield
 
 
+@pytest.fixture
+def compiled():
+    """The names of the functions that are compiled during a test."""
+    import jax
+
+    names = []
+
+    def listen(event, *_, fun_name=None, **__):
+        if event.endswith("/backend_compile_duration"):  # even if the disk's cache has it
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     """`finished(agent)` is a tiny run in `run_toys.Gauge`. It is made once; do not change it."""

@@ -56,7 +56,9 @@ class CompiledEngine(Engine):
 
         def loop(length: int | None) -> Any:
             parts = (CARRY, WHOLE, WHOLE, COMMON, COMMON, COMMON), (CARRY, WHOLE)
-            return placement.run(functools.partial(self._loop, length), *parts, donate=(0, 1))
+            # A CUDA graph must be updated whenever an argument moves, so the totals stay put.
+            donate = (0, 1) if length else (0,)
+            return placement.run(functools.partial(self._loop, length), *parts, donate=donate)
 
         # Two programs could round differently, so that the weights would depend on the calls' cuts.
         stride = 1 if settings.deterministic else _STEPS_PER_CALL // self.block_steps
@@ -86,11 +88,9 @@ class CompiledEngine(Engine):
         # Progress depends on the iteration alone, not on how the run is cut into calls.
         line = step - iteration * self.block_steps, self.block_steps
         progress = np.array([x / self.steps for x in line], np.float32)
-        common = np.uint32(iteration), np.int32(count), progress
         totals = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._total_shapes)
-        if None not in self.loops:  # many calls will share them
-            totals, common = self.placement.put((totals, common), (WHOLE, COMMON))
-        return totals, self._member, *common
+        common = self._shared((np.uint32(iteration), np.int32(count), progress), COMMON)
+        return self._shared(totals, WHOLE), self._member, *common
 
     def queue(self, count: int, step: int, iteration: int) -> None:
         # On a thread, since launching waits whenever the device's own queue is full.
@@ -124,7 +124,7 @@ class CompiledEngine(Engine):
         for index in range(2**31):
             # Counted down, so that the keys are none of training's.
             clock = np.uint32((-1 - first_lane - index * 2**16) % 2**32), np.True_
-            lanes, block, fault, _ = self._collect(state, lanes, self._member, *clock)
+            lanes, block, fault, _ = self._ready(self._collect)(state, lanes, self._member, *clock)
             yield block, fault
 
     def _launch(self, count: int, step: int, iteration: int | None = None) -> list[Totals]:
@@ -152,6 +152,10 @@ class CompiledEngine(Engine):
         self.carry = carry._replace(lanes=lanes)
         return collected, learned
 
+    def _shared(self, values: Any, parts: Any) -> Any:
+        """Host arrays, which are put on the devices first if several calls will use them."""
+        return values if None in self.loops else self.placement.put(values, parts)
+
     def _ready(self, program: Any) -> Any:
         # The launcher's thread lacks the caller's JAX contexts, so `jit` would trace again there.
         return self.compiled(program) if self.runs_ahead else program
@@ -170,7 +174,7 @@ class CompiledEngine(Engine):
     @functools.cached_property
     def _total_shapes(self) -> Totals:
         once = self.placement.run(self._iterate, (CARRY, WHOLE, COMMON, COMMON), (CARRY, WHOLE))
-        clock = np.uint32(0), np.zeros(2, np.float32)
+        clock = self._shared((np.uint32(0), np.zeros(2, np.float32)), COMMON)
         return once.eval_shape(self.placed_shapes(), self._member, *clock)[1]
 
     def _beginning(self, purpose: int, first_lane: int, seed: Any) -> tuple:

@@ -39,7 +39,10 @@ def assume_platform(name: str) -> AbstractContextManager[None]:
 
 def unroll(turns: int) -> int:
     """The `unroll` of a scan with a light body: `turns` on an accelerator, and 1 on a CPU."""
-    return turns if on_accelerator() else 1
+    if not on_accelerator():
+        return 1
+    # In a rehearsal, the CPU's compiler would repeat each turn's work within all later turns.
+    return 2 if jax.default_backend() == "cpu" else turns
 
 
 def apply_if(condition: jax.Array, function: Callable[[Value], Value], value: Value) -> Value:

@@ -2,11 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from box_meshes import write_menagerie
 from jax_toys import always, play
 
+import matinee
+from matinee.cli import main
 from matinee.envs import make_env
 from matinee.envs.playground import adapt
-from matinee.utils import MatineeError
+from matinee.training.folder import read_config
+from matinee.training.logs import read_rows
+from matinee.utils import Image, MatineeError
 
 playground = pytest.importorskip("mujoco_playground")
 mujoco, mjx = pytest.importorskip("mujoco"), pytest.importorskip("mujoco.mjx")
@@ -93,6 +98,65 @@ def test_a_real_task_truncates_at_its_episode_length_and_starts_afresh():
     assert len(set(starts[:, 0])) == 6
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("unoptimized", "as_on_gpu")
+def test_go1_trains_evaluates_resumes_and_exports(monkeypatch, tmp_path):
+    paths = playground._src.mjx_env
+    menagerie = type(paths.MENAGERIE_PATH)(write_menagerie(tmp_path / "robots"))
+    monkeypatch.setattr(paths, "MENAGERIE_PATH", menagerie)
+    out, flags = tmp_path / "run", "--steps 64 --num-envs 4 --rollout 8 --max-episode-steps 6"
+    flags += " --eval-episodes 4 --devices 1 --quiet"
+    main(["train", "ppo", "playground:Go1JoystickFlatTerrain", *flags.split(), "--out", str(out)])
+    assert read_config(out)["steps"] == 64
+    run = matinee.resume(out, 128, quiet=True)
+    assert [row["step"] for row in read_rows(out)] == [32, 64, 96, 128]
+    last = run.metrics[-1]
+    assert last["eval_return"] > 0 and last["eval_length"] == last["episode_length"] == 6
+    assert last["episode/reward/tracking_lin_vel"] > 0
+    assert run.policy.spec.privileged == ("privileged_state",)
+    onnxruntime = pytest.importorskip("onnxruntime")
+    session = onnxruntime.InferenceSession(matinee.to_onnx(run.policy, tmp_path / "go1.onnx"))
+    (given,), state = session.get_inputs(), np.linspace(-1, 1, 48, dtype=np.float32)
+    exported = session.run(None, {given.name: state[None]})[0][0]
+    np.testing.assert_allclose(exported, run.policy({"state": state}), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unoptimized")
+def test_a_vision_task_in_warp_shows_what_playground_itself_shows():
+    pytest.importorskip("warp")
+    lanes = make_env("playground:CartpoleBalance", 2, env_args={"vision": True})
+    assert lanes.spec.observation == {"pixels/view_0": Image((64, 64, 3), "float32")}
+    keys, push = jax.random.split(jax.random.key(0), 2), jnp.array([[1.0], [-1.0]])
+    state, first, _ = jax.jit(lanes.reset)(keys)
+    bare = lanes.env.env
+    theirs = jax.jit(jax.vmap(bare.reset))(jax.random.key_data(keys))
+    np.testing.assert_array_equal(first["pixels/view_0"], theirs.obs["pixels/view_0"])
+    step_ours, step_theirs = jax.jit(lanes.step), jax.jit(jax.vmap(bare.step))
+    for _ in range(4):
+        (state, step), theirs = step_ours(keys, state, push), step_theirs(theirs, push)
+    pictures = np.asarray(step.observation["pixels/view_0"])
+    np.testing.assert_allclose(pictures, theirs.obs["pixels/view_0"], atol=1e-6)
+    np.testing.assert_allclose(step.reward, theirs.reward, rtol=1e-5)
+    assert (pictures[0] != pictures[1]).any() and (pictures != first["pixels/view_0"]).any()
+    for settings, message in [({"num_envs": 3}, "built for 2"), ({"seeds": 2}, "one seed")]:
+        with pytest.raises(MatineeError, match=message):
+            matinee.train(matinee.agents.PPO(), lanes, **settings)
+
+
+def test_a_task_that_calls_clip_by_its_old_names_runs(monkeypatch):
+    module = playground._src.dm_control_suite.pendulum
+
+    def step(self, state, action):
+        return state.replace(reward=module.jp.clip(action[0], a_max=0.25))
+
+    monkeypatch.setattr(module.SwingUp, "step", step)
+    monkeypatch.setattr(mjx, "forward", lambda model, data: data)
+    _, result = play(make_env("playground:PendulumSwingup"), always(np.ones(1)), 1)
+    assert (result.reward == 0.25).all() and module.jp is jnp
+
+
 def test_mistakes_are_named_and_nothing_is_downloaded(monkeypatch, tmp_path):
     monkeypatch.setattr(playground._src.mjx_env, "MENAGERIE_PATH", tmp_path / "absent")
     monkeypatch.setattr(playground.registry, "load", lambda *_: pytest.fail("must not load"))
@@ -100,5 +164,7 @@ def test_mistakes_are_named_and_nothing_is_downloaded(monkeypatch, tmp_path):
         make_env("playground:Go1JoystickFlatTerrain")
     with pytest.raises(MatineeError, match="Did you mean 'CartpoleBalance'"):
         make_env("playground:CartPoleBalance")
+    with pytest.raises(MatineeError, match="needs impl='warp'"):
+        make_env("playground:CartpoleBalance", env_args={"vision": True, "impl": "jax"})
     with pytest.raises(MatineeError, match="episode_len"):
         make_env("playground:CartpoleBalance", env_args={"episode_len": 5})

@@ -71,6 +71,26 @@ class NanOnce:
         return state + 1, observation, reward, is_due & self.ends, {}
 
 
+@dataclass(frozen=True)
+class Toil:
+    """Walks from a random start for 10 steps, or until it passes 1. Work only slows it."""
+
+    reset_work: int = 0
+    step_work: int = 0
+    observation_spec, action_spec, max_episode_steps = Real(), Real((), -1, 1), 10
+
+    def reset(self, key):
+        place = self._after(self.reset_work, jax.random.uniform(key, minval=-2))
+        return place, place
+
+    def step(self, key, place, action):
+        place = self._after(self.step_work, place + 0.1 + 0.1 * action)
+        return place, place, 1 - place**2, place > 1, {"place": place}
+
+    def _after(self, work, x):
+        return jax.lax.fori_loop(0, 2 * work, lambda _, x: -x, x)
+
+
 class Everything:
     """Every kind of leaf at once. A forbidden choice pays -100, and is counted in `illegal`."""
 

@@ -1,20 +1,26 @@
 """Writes tests/training/stored/: one tiny run of each agent, which later releases must open.
 
-Run it only to add a format, or before a first release. Users' folders cannot be made again.
+Run it only to add a format. Users' folders cannot be made again, so it replaces none.
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import run_toys
 
+from matinee.training.checkpoints import FORMAT
+
 STORED = Path(__file__).parents[1] / "training" / "stored"
+
+
+def stored_run(agent, number):
+    """The folder of a format's run."""
+    return STORED / (agent if number == 1 else f"{agent}-format-{number}")
+
 
 if __name__ == "__main__":
     for agent in run_toys.AGENTS:
-        folder = STORED / agent
-        shutil.rmtree(folder, ignore_errors=True)
+        folder = stored_run(agent, FORMAT)
         # config.yaml lists every setting, so the run does not depend on any default.
         run = run_toys.train(folder, agent, steps=128)
         (folder / "actions.json").write_text(json.dumps(run_toys.actions(run.policy)))

@@ -57,20 +57,6 @@ def test_the_loop_stays_on_its_devices_with_replay_sharded_and_written_in_place(
         assert all(np.array_equal(shard.data, x) for shard in x.addressable_shards)
 
 
-@pytest.fixture
-def compiled():
-    """The names of the functions that are compiled during a test."""
-    names = []
-
-    def listen(event, *_, fun_name=None, **__):
-        if event.endswith("/backend_compile_duration"):  # even if the disk's cache has it
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [{}, {"seeds": 2}], ids=["lanes", "seeds"])
 @pytest.mark.parametrize("env", [PUSH, gym_toys.Counter], ids=["compiled", "host"])

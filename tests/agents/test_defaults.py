@@ -1,0 +1,74 @@
+"""The sizes that the agents choose from the device, the spec and the budget."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax_toys import Toil
+
+import matinee
+from matinee.agents import PPO, SAC
+from matinee.training import RunSettings
+from matinee.training.devices import size_compiled
+from matinee.utils import Category, EnvSpec, Image, Real, assume_platform
+
+ROBOT = EnvSpec({"state": Real(48), "more": Real(123)}, Real(12, -1, 1), privileged=("more",))
+SPECS = st.sampled_from([ROBOT, EnvSpec(Real(4), Category(2)), EnvSpec(Image((64, 64, 3)), Real())])
+BUDGETS = st.floats(4, 10).map(lambda exponent: int(10**exponent))
+
+
+def sized(agent, spec, steps, num_envs=None, most=2**15):
+    agent, num_envs = agent.for_accelerator(spec, steps, num_envs, most)
+    return agent.resolve(spec, num_envs), num_envs
+
+
+def test_a_long_run_on_a_robot_gets_the_tuned_recipe():
+    agent, num_envs = sized(PPO(), ROBOT, 40_000_000)
+    assert (num_envs, agent.rollout, agent.epochs, agent.minibatches) == (4096, 16, 4, 16)
+    assert (agent.hidden, agent.activation, agent.initial_std) == ((512, 256, 128), "swish", 0.3)
+    assert (agent.learning_rate, agent.gamma, agent.entropy) == (5e-4, 0.97, 0.01)
+
+
+@given(SPECS, BUDGETS, st.sampled_from([None, "lstm"]))
+def test_ppo_has_as_many_phases_as_on_a_cpu_or_at_least_512(spec, steps, memory):
+    agent, num_envs = sized(PPO(memory=memory), spec, steps)
+    on_cpu = PPO(memory=memory).resolve(spec, 16)
+    assert steps / (agent.rollout * num_envs) >= min(steps / (on_cpu.rollout * 16), 512)
+    assert math.log2(num_envs).is_integer()
+    assert agent.rollout >= agent.sequence or not memory
+
+
+@given(SPECS, BUDGETS)
+def test_sac_has_as_many_updates_as_on_a_cpu_or_at_least_130_thousand(spec, steps):
+    agent, num_envs = sized(SAC(), spec, steps)
+    assert agent.updates_per_step * steps >= min(0.5 * steps, 130_000)
+    assert agent.warmup <= max(steps / 100, 1000) and num_envs <= 1024
+
+
+@given(SPECS, BUDGETS)
+def test_a_users_settings_stand_and_recorded_ones_do_not_move(spec, steps):
+    own = {"hidden": (5,), "learning_rate": 0.1, "rollout": 3, "gamma": 0.5}
+    for kind in (PPO, SAC):
+        agent, num_envs = sized(kind(**own), spec, steps, num_envs=2)
+        assert num_envs == 2 and {name: getattr(agent, name) for name in own} == own
+        recorded, num_envs = sized(kind(), spec, steps)
+        assert sized(recorded, spec, 1000 * steps, num_envs) == (recorded, num_envs)
+        assert sized(kind.classic(), spec, steps)[0].hidden == kind.classic().hidden
+
+
+@pytest.mark.parametrize(
+    ("platform", "work", "settings", "expected"),
+    [
+        ("cpu", 5000, {}, (None, 16)),
+        ("gpu", 0, {}, (300_000, 64)),
+        ("gpu", 5000, {}, (40_960_000, 4096)),
+        ("gpu", 5000, {"steps": 1000}, (1000, 64)),
+        ("gpu", 0, {"steps": 10**8, "seeds": 2048}, (10**8, 16)),
+    ],
+)
+def test_a_run_is_sized_by_its_device_its_steps_and_its_seeds(platform, work, settings, expected):
+    with assume_platform(platform):
+        lanes = matinee.make_env(Toil(step_work=work))
+        _, chosen, num_envs = size_compiled(PPO(), lanes, RunSettings(**settings))
+    assert (chosen.steps, num_envs) == expected
