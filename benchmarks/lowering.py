@@ -54,7 +54,7 @@ def waits(traced: Any) -> set[str]:
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    print("| Program | MFLOP per device | MB of arguments | Waits for the host |")
+    print("| Program | MFLOP per device | MB of state | Waits for the host |")
     print("|---" * 4 + "|")
     failed = False
     for name, (agent, settings) in PROGRAMS.items():

@@ -63,9 +63,15 @@ def too_many_dropped(dropped: int, step: int, allowed: float) -> MatineeError | 
     )
 
 
-def spoiled_weights(state: Tree, step: int) -> MatineeError | None:
-    """The last gradient step can spoil the weights without any loss having shown it."""
+def spoiled_weights(state: Tree, runs: int, step: int) -> dict[int, MatineeError]:
+    """The error of each of the `runs` stacked in `state` that has one.
+
+    The last gradient step can spoil the weights without any loss having shown it.
+    """
+    errors: dict[int, MatineeError] = {}
     for name, x in named_leaves(state).items():
-        if jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(np.asarray(x)).all():
-            return fault_error(Fault(name, 0), step)
-    return None
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            is_finite = np.isfinite(np.asarray(x)).reshape(runs, x.size // runs).all(1)
+            for index in np.flatnonzero(~is_finite).tolist():
+                errors.setdefault(index, fault_error(Fault(name, 0), step))
+    return errors

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from ..utils.errors import MatineeError
+from ..utils.specs import Tree
 from ..utils.trees import count_bytes
 from . import guards
 from .checkpoints import import_early
@@ -173,7 +174,7 @@ class Session:
         clock = self.clock
         if self.settings.out is None or self.take_over:
             return
-        self._check_weights(lambda i: self.engine.placement.member(self.engine.carry.state, i))
+        self._check_weights(self.engine.carry.state)
         for ledger in self.ledgers:  # only now is a failed seed left behind for good
             ledger.record_failure()
         if self._saved == clock.step:
@@ -237,7 +238,7 @@ class Session:
 
     def _evaluate(self) -> dict[int, Row] | None:
         """The figures of each seed's evaluation; None if a signal came first."""
-        self._check_weights(self.engine.model)
+        self._check_weights(self.engine.carry.state.model)
         scores, errors = {}, {}
         for index, ledger in self._living() if self.settings.eval_episodes else ():
             model = self.engine.model(index)
@@ -285,12 +286,9 @@ class Session:
             for row in rows.values():
                 self._callback(dict(row))
 
-    def _check_weights(self, weights_of: Callable[[int], Any]) -> None:
-        step = self.clock.step
-        found = {
-            index: guards.spoiled_weights(weights_of(index), step) for index, _ in self._living()
-        }
-        self._fail({index: error for index, error in found.items() if error}, is_sound=False)
+    def _check_weights(self, weights: Tree) -> None:
+        found = guards.spoiled_weights(weights, len(self.ledgers), self.clock.step)
+        self._fail({i: found[i] for i, _ in self._living() if i in found}, is_sound=False)
 
     def _fail(self, errors: dict[int, MatineeError], is_sound: bool) -> None:
         """Leave these seeds behind, or end the run if no others are left."""
