@@ -5,6 +5,7 @@ loop of unknown length, a branch or a call to the host. FLOPs are XLA's count fo
 each loop's body.
 """
 
+import itertools
 import re
 import sys
 from typing import Any
@@ -19,14 +20,18 @@ from matinee.training.devices import resolve, size_compiled
 from matinee.utils import assume_platform
 
 LONG = 40_000_000
+TASK = {"env": "matinee:Courier", "devices": 1}
 PROGRAMS = {
-    "PPO": (PPO(), {"devices": 1}),
-    "PPO, long run": (PPO(), {"devices": 1, "steps": LONG}),
-    "PPO, long run, 8 devices": (PPO(), {"devices": 8, "steps": LONG}),
-    "PPO, KL stop, LSTM, 2 seeds": (PPO(target_kl=0.02, memory="lstm"), {"devices": 1, "seeds": 2}),
-    "SAC": (SAC(), {"devices": 1}),
-    "SAC, long run, 8 devices": (SAC(), {"devices": 8, "steps": LONG}),
+    "PPO": (PPO(), TASK),
+    "PPO, long run": (PPO(), TASK | {"steps": LONG}),
+    "PPO, long run, 8 devices": (PPO(), TASK | {"steps": LONG, "devices": 8}),
+    "PPO, KL stop, LSTM, 2 seeds": (PPO(target_kl=0.02, memory="lstm"), TASK | {"seeds": 2}),
+    "PPO, images": (PPO(), TASK | {"env": "matinee:Beacon"}),
+    "SAC": (SAC(), TASK),
+    "SAC, long run, 8 devices": (SAC(), TASK | {"steps": LONG, "devices": 8}),
 }
+# This one skips a pass of the encoder over the whole rollout.
+ALLOWED = {"PPO, images": {"a branch"}}
 
 
 def trace(agent: Any, env: Any, **settings: Any) -> list[Any]:
@@ -58,13 +63,14 @@ if __name__ == "__main__":
     print("|---" * 4 + "|")
     failed = False
     for name, (agent, settings) in PROGRAMS.items():
-        programs = trace(agent, "matinee:Courier", **settings)
+        programs = trace(agent, **settings)
         found = set().union(*map(waits, programs))
-        for platform in () if found else ("cuda", "tpu"):
-            programs[0].lower(lowering_platforms=(platform,))
+        if "a host call" not in found:  # which can only be lowered where it would run
+            for program, platform in itertools.product(programs, ("cuda", "tpu")):
+                program.lower(lowering_platforms=(platform,))
         flops = programs[0].lower().cost_analysis()["flops"]
         size = sum(x.size * x.dtype.itemsize for x in programs[0].jaxpr.in_avals)
         verdict = ", ".join(sorted(found)) or "never"
         print(f"| {name} | {flops / 1e6:,.1f} | {size / 1e6:,.1f} | {verdict} |", flush=True)
-        failed |= bool(found)
+        failed |= bool(found - ALLOWED.get(name, set()))
     sys.exit(failed)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..utils.errors import MatineeError, require, unknown
 from ..utils.specs import Real
+from .lanes import Physics
 
 _TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 
@@ -58,6 +59,7 @@ class BraxEnv:
     `episode_length` counts the environment's steps, of which an action takes `action_repeat`.
     """
 
+    physics = Physics()
     restarts_early = True  # a restart keeps only the lane's physical parameters
 
     def __init__(self, env: Any, episode_length: int = 1000, action_repeat: int = 1) -> None:

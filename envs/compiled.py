@@ -18,7 +18,7 @@ from ..utils.values import conform, conform_mask
 from . import restarts
 from .cost import count_operations
 from .declare import declare
-from .lanes import CACHE, EMPTY_MASK, CompiledLanes, Step, faults
+from .lanes import CACHE, EMPTY_MASK, CompiledLanes, Physics, Step, faults
 from .settings import EnvSettings
 from .spaces import from_space, from_spaces
 from .state_layout import StateLayout, as_arrays
@@ -85,10 +85,12 @@ class JaxLanes(CompiledLanes):
         self.spec = declare(_spec(env, masked=mask is not None), settings, env)
         self._layout = StateLayout.of(state)
         self._step_cost, self._restart_cost = map(count_operations, self._settle_types(key))
-        self.is_slow, self.num_envs = self._step_cost > _SLOW_STEP, getattr(env, "num_lanes", None)
-        self.uses_warp = getattr(env, "uses_warp", False)
+        if isinstance(physics := getattr(env, "physics", None), Physics):
+            self.physics = physics
+        self.is_slow = bool(self.physics) or self._step_cost > _SLOW_STEP
         cheap = max(_CHEAP_RESET, self._step_cost // _STEPS_PER_CHEAP_RESET)
         self._restart_is_cheap = self._restart_cost <= cheap
+        self.is_light = self._restart_is_cheap and not self.is_slow
         can_keep = getattr(env, "restarts_early", not hasattr(env, "restart"))
         self._keeps_spares = can_keep and not self._restart_is_cheap
 
@@ -104,7 +106,8 @@ class JaxLanes(CompiledLanes):
         ended, going_on, cache = step.ended, (episode, step.observation, step.mask), {}
 
         def draw() -> Tree:
-            return jax.vmap(self._restart)(jax.random.wrap_key_data(state["key"]), episode)
+            own = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(keys))
+            return jax.vmap(self._restart)(own, episode)
 
         if self._keeps_spares:
             now, cache[CACHE] = restarts.from_spares(

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 _ELEMENTS_PER_OPERATION = 1024
-_TURNS_OF_UNKNOWN_LOOP = 100
+_TURNS_OF_UNKNOWN_LOOP = 10
 _FOREIGN_CALL = 10_000  # such as a whole step of MuJoCo Warp
 
 

@@ -46,13 +46,25 @@ EMPTY_MASK = 1
 CACHE = "cache"
 
 
+class Physics(NamedTuple):
+    """What a run must know of a Brax or Playground environment."""
+
+    uses_warp: bool = False  # its kernels are not XLA's, and its lanes share buffers
+    num_envs: int | None = None
+
+
 class CompiledLanes(ABC):
     """JAX environments. The methods are pure, and serve as many lanes as they are given keys."""
 
     spec: EnvSpec
+    physics: Physics | None = None
     is_slow = False  # a step is as much work as physics, and as slow to compile
-    num_envs: int | None = None  # set if the simulator was built for one number of lanes
-    uses_warp = False  # its kernels are not XLA's, and its lanes share buffers
+    is_light = False  # neither a step nor a reset is costly
+
+    @property
+    def num_envs(self) -> int | None:
+        """The one number of lanes that the simulator was built for, if there is one."""
+        return self.physics.num_envs if self.physics else None
 
     @abstractmethod
     def reset(self, keys: Any) -> tuple[Tree, Tree, Any]:

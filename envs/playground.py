@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +15,13 @@ from ..utils.errors import MatineeError, require, unknown
 from ..utils.settings import check
 from ..utils.specs import Image
 from .brax import BraxEnv, State
+from .lanes import Physics
 from .warp import LaneData, always_batched
 
 PRIVILEGED = "privileged_state"
+_SUITES = ("dm_control_suite", "locomotion", "manipulation")
 _PIXELS = "pixels/"
+_MOST_DEFAULT_LANES = 4096
 
 
 def make(
@@ -25,12 +29,11 @@ def make(
 ) -> "PlaygroundEnv":
     """The registered environment. `env_args` override its config, by keys such as "noise.level".
 
-    A vision task is built for `lanes` environments, if that is given.
+    Warp's buffers and cameras are made for `lanes` environments, if that is given.
     """
     playground = require("mujoco_playground", "playground")
     registry = playground.registry
-    known = [*playground.dm_control_suite.ALL_ENVS, *playground.locomotion.ALL_ENVS]
-    known += playground.manipulation.ALL_ENVS
+    known = [task for suite in _SUITES for task in getattr(playground, suite).ALL_ENVS]
     if name not in known:
         raise unknown("Playground environment", name, known)
     has_robots = playground._src.mjx_env.MENAGERIE_PATH.exists()
@@ -49,10 +52,21 @@ def make(
         raise MatineeError(f"The env_args do not fit the config of {name}: {error}") from error
     if config.get("vision") and config.impl != "warp":
         raise MatineeError("A vision task needs impl='warp'. Leave impl out of env_args.")
+    if config.get("impl") == "warp" and not config.get("vision"):
+        _enlarge_buffers(config, name, lanes or _MOST_DEFAULT_LANES, env_args)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints a remark if there is none
         randomizer = registry.get_domain_randomizer(name)
     randomize = check("randomize", randomize, bool)
     return PlaygroundEnv(registry.load(name, config), randomizer if randomize else None)
+
+
+def _enlarge_buffers(config: Any, name: str, lanes: int, env_args: dict[str, Any]) -> None:
+    """Warp's contact buffers serve all lanes, and Playground sizes them for its own number."""
+    playground = require("mujoco_playground", "playground")
+    (suite,) = [suite for suite in _SUITES if name in getattr(playground, suite).ALL_ENVS]
+    tuned = require(f"mujoco_playground.config.{suite}_params", "playground").brax_ppo_config(name)
+    for size in {"naconmax", "naccdmax"}.intersection(config).difference(env_args):
+        config[size] = config[size] and config[size] * math.ceil(lanes / tuned.num_envs)
 
 
 def adapt(env: Any, randomizer: Callable[..., Any] | None = None) -> "PlaygroundEnv":
@@ -74,8 +88,8 @@ class PlaygroundEnv(BraxEnv):
                 "Set impl to 'jax' or 'warp' in the environment's config."
             )
         self._randomizer = randomizer
-        self.uses_warp = implementation == "warp"
-        self.num_lanes = config.vision_config.nworld if config.get("vision") else None
+        num_envs = config.vision_config.nworld if config.get("vision") else None
+        self.physics = Physics(implementation == "warp", num_envs)
         super().__init__(env, config.get("episode_length", 1000), config.get("action_repeat", 1))
         names = self.observation_spec if isinstance(self.observation_spec, dict) else ()
         self.privileged = (PRIVILEGED,) if PRIVILEGED in names else ()
@@ -97,7 +111,7 @@ class PlaygroundEnv(BraxEnv):
     def _reset_inner(self, key: jax.Array, model: dict[int, jax.Array]) -> Any:
         with self._using(model), _with_old_clip(self.env.unwrapped):
             inner = self.env.reset(key)
-        if self.uses_warp:
+        if self.physics.uses_warp:
             self._lane_data = LaneData(inner.data)
         return self._packed(inner)
 
@@ -106,14 +120,22 @@ class PlaygroundEnv(BraxEnv):
             return self._packed(self.env.step(self._unpacked(inner), action))
 
     def _traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        lanes = self.num_lanes
+        lanes = self.physics.num_envs
         return always_batched(function, lanes) if lanes else super()._traced_once(function)
 
     def _packed(self, inner: Any) -> Any:
-        return inner.replace(data=self._lane_data.pack(inner.data)) if self.uses_warp else inner
+        return (
+            inner.replace(data=self._lane_data.pack(inner.data))
+            if self.physics.uses_warp
+            else inner
+        )
 
     def _unpacked(self, inner: Any) -> Any:
-        return inner.replace(data=self._lane_data.unpack(inner.data)) if self.uses_warp else inner
+        return (
+            inner.replace(data=self._lane_data.unpack(inner.data))
+            if self.physics.uses_warp
+            else inner
+        )
 
     @contextlib.contextmanager
     def _using(self, model: dict[int, jax.Array]) -> Iterator[None]:

@@ -118,6 +118,6 @@ def collect(
         return lanes, (row, Report(finished, scalars, step.fault))
 
     random = jax.vmap(draw, out_axes=1)(lane_keys(key, len(lanes.memory), axis))
-    turns = 1 if env.is_slow or has_images(env.spec) else unroll(8)
+    turns = unroll(8) if env.is_light and not has_images(env.spec) else 1
     lanes, (block, report) = jax.lax.scan(take_step, lanes, random, unroll=turns)
     return lanes, block, report

@@ -79,7 +79,7 @@ class CompiledEngine(Engine):
         arguments = self._for_all_seeds(RESET, 0)
         self.compile_early((self._begin, arguments))
         super().start(models)
-        self.finish_compiling()
+        self.compiled(self._begin)  # waits for it
         self.carry = self.carry._replace(lanes=self._begin(*arguments))
 
     def arguments(self, count: int, step: int, iteration: int | None = None) -> tuple:

@@ -37,13 +37,13 @@ def size_compiled(
             f"num_envs is {settings.num_envs}, but this simulator was built for {env.num_envs} "
             "environments. Leave num_envs out, or build it for that number."
         )
-    if env.uses_warp:
+    if env.physics and env.physics.uses_warp:
         settings = _for_warp(settings)
     if not on_accelerator():
         return agent, settings, num_envs or agent.default_envs
-    steps = settings.steps or (_LONG_RUN if env.is_slow else _USUAL_STEPS)
+    steps = settings.steps or (_LONG_RUN if env.physics else _USUAL_STEPS)
     most = max(power_of_two_below(_MOST_LANES // runs), agent.default_envs)
-    if env.is_slow and not settings.steps:
+    if env.physics and not settings.steps:
         lanes = agent.for_accelerator(env.spec, steps, num_envs, most)[1]
         steps = max(lanes * _STEPS_PER_LANE, _USUAL_STEPS)
     agent, num_envs = agent.for_accelerator(env.spec, steps, num_envs, most)

@@ -13,6 +13,7 @@ from jax.custom_batching import sequential_vmap
 
 from ..agents.agent import Agent
 from ..agents.model import Model
+from ..utils.backend import on_accelerator
 from ..utils.block import Block
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, Tree
@@ -143,6 +144,7 @@ class Engine(ABC):
             self.compiled(program)
 
     def compiled(self, program: Any) -> Callable:
+        self.compile_early()
         assert self._compiling
         return self._compiling[program].result()
 
@@ -193,7 +195,7 @@ class Engine(ABC):
         """`learn`, in the form that is quickest here."""
         # One seed's update fits a CPU's cache, and all seeds' at once does not. Replay would be
         # copied on its way through the loop over seeds.
-        in_turn = self.placement.on_cpu and self.placement.seeds and self.shapes.replay is None
+        in_turn = not on_accelerator() and self.placement.seeds and self.shapes.replay is None
         return sequential_vmap(self.learn) if in_turn else self.learn
 
     def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:

@@ -73,6 +73,8 @@ def open_session(
     start, failed = clock.step, [ledger.folder for ledger in ledgers if ledger.error]
     if not start:
         engine.start(_initial_model(engine))
+    elif start < engine.steps:
+        engine.compile_early()
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     display = Display(name, engine.steps, start, settings.quiet or not leads())
     session = Session(engine, ledgers, clock, display, make_evaluator, callback)

@@ -107,7 +107,8 @@ class Placement:
         return [jax.tree.unflatten(structure, row) for row in rows]
 
     def _on_each_device(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
-        """`shard_map`, which never sees an array without elements: JAX 0.11.2 crashes on those."""
+        """`shard_map`, which is given no array without elements: JAX 0.11.2 crashes on those."""
+        function = jax.jit(function)  # or its constants would become further arguments
 
         def mapped(*arguments: Tree) -> Tree:
             def fill(x: jax.Array) -> jax.Array:

@@ -166,7 +166,7 @@ def _make_engine(
         return unity_engine(agent, env, settings, stack)
     runs, processes = settings.seeds or 1, jax.process_count()
     num_envs = settings.num_envs or agent.default_envs
-    if num_envs % processes and not lanes_of(env):
+    if num_envs % processes and not (lanes_of(env) or is_compiled(env)):
         raise MatineeError(f"{num_envs} environments cannot be shared by {processes} processes.")
     is_open = not settings.num_envs and (lanes_of(env) or is_compiled(env))
     lanes = make_env(env, None if is_open else num_envs * runs // processes, **settings.for_env)

@@ -17,8 +17,8 @@ class RunSettings(EnvSettings):
     """Steps and intervals count environment steps, summed over environments."""
 
     steps: Count | None = None
-    """How long to train; rounded up to whole rollouts. By default 300,000, or for physics on an
-    accelerator 10,000 in each environment."""
+    """How long to train; rounded up to whole rollouts. By default 300,000, or for Brax and
+    Playground on an accelerator 10,000 in each environment."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Decides all randomness."""
     seeds: Count | None = None

@@ -2,8 +2,9 @@
 
 Many robot tasks clip their reward at 0, and noisy actions earn exactly that, so no gradient says
 that less noise would pay. If an early rollout is nearly without reward, the next few are collected
-with the deviation halved each time. The first that earns steadily is kept. If none does, the reward
-is merely sparse, and the deviation is restored.
+with the deviation halved each time. If none earns steadily, the reward is merely sparse, and the
+deviation is restored. If one does, it is kept, unless one more rollout with the first deviation now
+earns too: then the reward was merely late.
 """
 
 import math
@@ -22,10 +23,13 @@ _STARVED, _STEADY = 0.02, 0.1  # shares of the steps that have a reward
 class StdSearch(NamedTuple):
     phases_left: jax.Array  # int32: in which a search may still begin
     halvings: jax.Array  # int32: made by the search under way
+    candidate: (
+        jax.Array
+    )  # int32: the halvings that earned, while the first deviation is tried again
 
     @classmethod
     def init(cls) -> "StdSearch":
-        return cls(jnp.int32(_EARLY_PHASES), jnp.int32(0))
+        return cls(jnp.int32(_EARLY_PHASES), jnp.int32(0), jnp.int32(0))
 
     def after(self, block: Block, axis: Axis) -> tuple["StdSearch", jax.Array]:
         """The search after this rollout, and what to add to the logarithm of the deviation."""
@@ -34,11 +38,12 @@ class StdSearch(NamedTuple):
         votes = jnp.where(rewarded > _STEADY * steps, 1, -1)
         rewarded, steps, votes = total((rewarded.sum(), steps.sum(), votes.sum()), axis)
         begins = (self.phases_left > 0) & (rewarded < _STARVED * steps)
-        failed = (self.halvings > 0) & (votes < 0)
-        halves = begins | (failed & (self.halvings < _MOST_HALVINGS))
-        doublings = jnp.where(halves, -1, failed * self.halvings)
+        earned = votes >= 0
+        halves = begins | (~earned & (self.halvings > 0) & (self.halvings < _MOST_HALVINGS))
         search = StdSearch(
             phases_left=jnp.where(halves, 0, jnp.maximum(self.phases_left - 1, 0)),
             halvings=jnp.where(halves, self.halvings + 1, 0),
+            candidate=earned * self.halvings,
         )
-        return search, math.log(2) * doublings
+        kept = ~earned * self.candidate
+        return search, math.log(2) * (self.halvings - search.halvings - kept)

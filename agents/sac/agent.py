@@ -71,7 +71,9 @@ class SAC(SACSettings, Agent):
     ) -> tuple[Self, int]:
         if self.updates_per_step is not None:  # the other sizes only suit the ratio chosen here
             return self, num_envs or defaults.FEWEST_ENVS
-        envs, sizes = defaults.accelerator_sizes(spec, steps, most_envs, bool(self.memory))
+        envs, sizes = defaults.accelerator_sizes(
+            spec, steps, num_envs or most_envs, bool(self.memory)
+        )
         return self.with_defaults(**sizes), num_envs or envs
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:

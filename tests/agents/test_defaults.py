@@ -9,6 +9,7 @@ from jax_toys import Toil
 
 import matinee
 from matinee.agents import PPO, SAC
+from matinee.envs.lanes import Physics
 from matinee.training import RunSettings
 from matinee.training.devices import size_compiled
 from matinee.utils import Category, EnvSpec, Image, Real, assume_platform
@@ -46,6 +47,12 @@ def test_sac_has_as_many_updates_as_on_a_cpu_or_at_least_130_thousand(spec, step
     assert agent.warmup <= max(steps / 100, 1000) and num_envs <= 1024
 
 
+@given(SPECS, BUDGETS, st.integers(1, 5000))
+def test_sac_discards_few_updates_with_any_number_of_environments(spec, steps, num_envs):
+    agent, _ = sized(SAC(), spec, steps, num_envs)
+    assert agent.updates_per_step * agent.rollout * num_envs >= 4
+
+
 @given(SPECS, BUDGETS)
 def test_a_users_settings_stand_and_recorded_ones_do_not_move(spec, steps):
     own = {"hidden": (5,), "learning_rate": 0.1, "rollout": 3, "gamma": 0.5}
@@ -58,17 +65,20 @@ def test_a_users_settings_stand_and_recorded_ones_do_not_move(spec, steps):
 
 
 @pytest.mark.parametrize(
-    ("platform", "work", "settings", "expected"),
+    ("platform", "is_physics", "settings", "expected"),
     [
-        ("cpu", 5000, {}, (None, 16)),
-        ("gpu", 0, {}, (300_000, 64)),
-        ("gpu", 5000, {}, (40_960_000, 4096)),
-        ("gpu", 5000, {"steps": 1000}, (1000, 64)),
-        ("gpu", 0, {"steps": 10**8, "seeds": 2048}, (10**8, 16)),
+        ("cpu", True, {}, (None, 16)),
+        ("gpu", False, {}, (300_000, 64)),
+        ("gpu", True, {}, (40_960_000, 4096)),
+        ("gpu", True, {"steps": 1000}, (1000, 64)),
+        ("gpu", False, {"steps": 10**8, "seeds": 2048}, (10**8, 16)),
     ],
 )
-def test_a_run_is_sized_by_its_device_its_steps_and_its_seeds(platform, work, settings, expected):
+def test_a_run_is_sized_by_its_device_steps_and_seeds(platform, is_physics, settings, expected):
+    class Road(Toil):  # whose own names must not be taken for ours
+        num_lanes, num_envs, physics = 3, 3, Physics() if is_physics else "arcade"
+
     with assume_platform(platform):
-        lanes = matinee.make_env(Toil(step_work=work))
+        lanes = matinee.make_env(Road(step_work=5000))
         _, chosen, num_envs = size_compiled(PPO(), lanes, RunSettings(**settings))
     assert (chosen.steps, num_envs) == expected

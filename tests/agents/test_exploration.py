@@ -43,7 +43,8 @@ def test_the_search_keeps_what_earns_steadily_and_otherwise_goes_back():
     nothing, always = np.zeros((100, 16)), np.ones((100, 16))
     lucky_lanes, last_step = nothing.copy(), nothing.copy()
     lucky_lanes[:, :3] = last_step[-1] = 1
-    assert halvings(nothing, nothing, always, nothing, nothing) == [-1, -2, -2, -2, -2]
+    assert halvings(nothing, nothing, always, nothing, always, nothing) == [-1, -2, 0, -2, -2, -2]
+    assert halvings(nothing, nothing, always, always, nothing) == [-1, -2, 0, 0, 0]
     assert halvings(*[nothing] * 7) == [-1, -2, -3, -4, 0, 0, 0]
     assert halvings(nothing, lucky_lanes, last_step, nothing, nothing) == [-1, -2, -3, -4, 0]
     assert halvings(always, nothing) == [0, -1]

@@ -145,6 +145,21 @@ def test_a_vision_task_in_warp_shows_what_playground_itself_shows():
             matinee.train(matinee.agents.PPO(), lanes, **settings)
 
 
+@pytest.mark.parametrize(
+    ("lanes", "env_args", "factor"),
+    [(16, {}, 1), (None, {}, 2), (8192, {}, 4), (8192, {"naconmax": 7}, None)],
+)
+def test_warps_contact_buffer_grows_with_the_environments(monkeypatch, lanes, env_args, factor):
+    def load(name, config):
+        raise StopIteration(config.naconmax)
+
+    monkeypatch.setattr(playground.registry, "load", load)
+    with pytest.raises(StopIteration) as stopped:  # Playground runs 2,048 of these
+        make_env("playground:WalkerRun", lanes, env_args={"impl": "warp", **env_args})
+    usual = playground.registry.get_default_config("WalkerRun").naconmax
+    assert stopped.value.value == (factor * usual if factor else 7)
+
+
 def test_a_task_that_calls_clip_by_its_old_names_runs(monkeypatch):
     module = playground._src.dm_control_suite.pendulum
 

@@ -68,6 +68,12 @@ def test_head_starts_are_spread_evenly_over_the_time_limit(limit, count):
     assert gaps.max() <= -(-limit // count)
 
 
+def test_keys_of_another_kind_restart_too():
+    lanes, keys = make_env(Counter(1)), jax.random.split(jax.random.key(0, impl="rbg"), 2)
+    _, step = lanes.step(keys, lanes.reset(keys)[0], jnp.zeros(2, int))
+    assert (step.next_observation.tolist(), step.observation.tolist()) == ([1, 1], [0, 0])
+
+
 def test_a_faulty_start_is_still_reported_and_no_limit_means_no_stagger():
     state = {"steps": np.int32([0, -3, 0, 0])}
     assert make_env(Counter(8)).staggered(state)["steps"].tolist() == [0, -3, 4, 6]

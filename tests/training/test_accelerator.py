@@ -1,6 +1,7 @@
 """A GPU's programs and its way of calling them, rehearsed on a CPU."""
 
 import dataclasses
+import signal
 import subprocess
 import sys
 import threading
@@ -124,6 +125,18 @@ def test_slow_physics_is_evaluated_without_compiling_and_as_on_its_own(platform,
     assert len(set(alone.lengths)) > 1
     assert run.eval_return == pytest.approx(alone.returns.mean(), rel=1e-5)
     assert run.metrics[-1]["eval_length"] == alone.lengths.mean()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("as_on_gpu")
+def test_physics_on_two_devices_that_was_stopped_at_its_last_evaluation_resumes(
+    tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CompiledEngine, "play", lambda *_: signal.raise_signal(signal.SIGINT))
+        train(tmp_path, env=PHYSICS, eval_episodes=2, devices=2)
+    assert run_toys.saved(tmp_path) == ["256"] and run_toys.rows(tmp_path)[-1]["step"] == 192
+    assert run_toys.resume(tmp_path, PHYSICS).metrics[-1]["eval_length"] > 1
 
 
 @pytest.mark.parametrize("stagger", [True, False])

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from gymnasium.vector import AutoresetMode
-from jax_toys import Counter
+from jax_toys import Counter, Toil
 
 import matinee
 from matinee.agents import PPO, SAC, Agent
@@ -69,34 +69,34 @@ def test_two_devices_compile_before_the_first_step_and_never_again(env, seeds, c
     members = range(len(engine.members))
 
     def advance(count):
-        compiled.clear()
         tallies = [Tally() for _ in members]
         engine.advance(count, 0, tallies, bool)
-        return tallies[-1].updates, bool(compiled)
+        has_compiled = bool(compiled)
+        compiled.clear()
+        return tallies[-1].updates, has_compiled
 
     engine.start()
     assert [advance(0), advance(1), advance(2)] == [(0, True), (1, False), (2, False)]
     saved = [jax.device_get(engine.snapshot(index)) for index in members]
     engine.restore(saved, engine.iteration)
+    compiled.clear()
     assert [advance(1), advance(1)] == [(1, False)] * 2
     assert (saved[-1].state.updates, engine.snapshot(members[-1]).state.updates) == (3, 5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [{}, {"seeds": 2}], ids=["lanes", "seeds"])
-@pytest.mark.parametrize("env", [PUSH, gym_toys.Counter], ids=["compiled", "host"])
+@pytest.mark.parametrize(
+    "env", [PUSH, Toil(step_work=3000), gym_toys.Counter], ids=["compiled", "split", "host"]
+)
 def test_what_is_compiled_early_is_what_runs(env, seeds, compiled):
-    def compilations(early):
-        engine = engine_for(SMALL_SAC, env, **seeds)
-        engine.start()
-        if early:
-            engine.compile_early()
-            engine.finish_compiling()
-        compiled.clear()
-        engine.advance(1, 0, [Tally() for _ in engine.members], bool)
-        return len(compiled)
-
-    assert compilations(early=True) == compilations(early=False) - 1
+    engine = engine_for(SMALL_SAC, env, **seeds)
+    engine.start()
+    engine.advance(0, 0, [Tally() for _ in engine.members], bool)
+    assert compiled
+    compiled.clear()
+    engine.advance(1, 0, [Tally() for _ in engine.members], bool)
+    assert not compiled
 
 
 @pytest.mark.slow
