@@ -1,10 +1,18 @@
 """Dealing a block into minibatches, without sorting and whatever the number of devices."""
 
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..utils.axes import Axis, device_count, own_part
+from ..utils.backend import on_accelerator
 from ..utils.specs import Tree
+from ..utils.trees import take
+
+_NARROW = 16  # numbers in each item of a field
 
 
 def as_sequences(rows: Tree, length: int, multiple: int) -> Tree:
@@ -21,6 +29,28 @@ def as_sequences(rows: Tree, length: int, multiple: int) -> Tree:
         return pad(x.reshape(x.shape[0] * x.shape[1] // length, length, *x.shape[2:]), multiple)
 
     return jax.tree.map(split, rows)
+
+
+def picker(items: Tree) -> Callable[[jax.Array], Tree]:
+    """A function from indices [B] to those `items` [N, ...].
+
+    An accelerator reads memory in wide lines, so there the narrow fields are read as one matrix.
+    """
+    fields, structure = jax.tree.flatten(items)
+    widths = {i: math.prod(x.shape[1:]) for i, x in enumerate(fields) if x.dtype == jnp.float32}
+    widths = {i: width for i, width in widths.items() if 0 < width <= _NARROW}
+    if not (widths and on_accelerator()):
+        return lambda indices: take(items, indices)
+    matrix = jnp.concatenate([fields[i].reshape(-1, width) for i, width in widths.items()], axis=1)
+
+    def pick(indices: jax.Array) -> Tree:
+        columns = jnp.split(matrix[indices], np.cumsum([*widths.values()])[:-1], axis=1)
+        picked = take([None if i in widths else x for i, x in enumerate(fields)], indices)
+        for i, part in zip(widths, columns, strict=True):
+            picked[i] = part.reshape(len(indices), *fields[i].shape[1:])
+        return jax.tree.unflatten(structure, picked)
+
+    return pick
 
 
 def deal(key: jax.Array, count: int, epochs: int, minibatches: int, axis: Axis = None) -> jax.Array:

@@ -18,7 +18,7 @@ from ...utils.specs import EnvSpec, Tree, has_images
 from ...utils.statistics import RunningStatistics, observation_metrics
 from ...utils.trees import merge_axes, take
 from ..agent import UNRESOLVED, Agent, Loss, Metrics, State, repeat
-from ..minibatches import as_sequences, deal
+from ..minibatches import as_sequences, deal, picker
 from ..model import Model
 from ..returns import generalized_advantages
 from . import defaults
@@ -176,9 +176,10 @@ class PPO(PPOSettings, Agent):
         sequences = as_sequences(rows, min(self._length, len(weight)), self.minibatches)
         deal_key, dropout_key = jax.random.split(key)
         indices = deal(deal_key, len(sequences.weight), self.epochs, self.minibatches, axis)
+        pick = picker(sequences)
 
         def update(state: State, index: jax.Array) -> tuple[State, Metrics]:
-            batch = take(sequences, indices[index])
+            batch = pick(indices[index])
             batch = jax.tree.map(lambda x: x.swapaxes(0, 1) if self.memory else x[:, 0], batch)
             key = jax.random.fold_in(dropout_key, index)
             return self.descend(
