@@ -210,7 +210,9 @@ class PPO(PPOSettings, Agent):
         )
         distribution = model.distribution(actor, batch.mask)
         log_prob = distribution.unsquashed().log_prob(batch.action)
+        # The ratio of a padding row can overflow, and infinity times its weight of 0 is NaN.
         log_ratio = self._ratio_terms(log_prob) - batch.log_prob
+        log_ratio = jnp.where(batch.weight[..., None] > 0, log_ratio, 0)
         # The entropy after tanh has no closed form.
         noise = batch.noise
         entropy = distribution.entropy() if noise is None else distribution.sampled_entropy(noise)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import Mesh, PartitionSpec
-from jax_toys import Everything
+from jax_toys import Counter, Everything
 from loops import Loop
 
 from matinee.agents import PPO, SAC, Agent
@@ -75,6 +75,13 @@ def test_every_successor_is_valued_with_the_memory_that_led_to_it(memory, platfo
     (value, next_value), expected = jax.jit(_values)(model, block), step_by_step(block)
     np.testing.assert_allclose(value, expected[0], atol=1e-5)
     np.testing.assert_allclose(next_value[bootstraps], expected[1][bootstraps], atol=1e-5)
+
+
+def test_padding_never_reaches_the_loss():
+    # With so many narrow dimensions, the ratio of a row of zeros overflows.
+    agent = PPO(hidden=(), rollout=7, minibatches=4, epochs=1, initial_std=0.05)
+    _, _, metrics = Loop(agent, Counter(action_spec=Real(56, -1, 1)), num_envs=3).run(1)
+    chex.assert_tree_all_finite(metrics)
 
 
 class Reporting(SAC):
