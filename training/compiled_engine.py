@@ -158,7 +158,8 @@ class CompiledEngine(Engine):
 
     def _ready(self, program: Any) -> Any:
         # The launcher's thread lacks the caller's JAX contexts, so `jit` would trace again there.
-        return self.compiled(program) if self.runs_ahead else program
+        is_debugged = jax.config.values["jax_disable_jit"]
+        return self.compiled(program) if self.runs_ahead and not is_debugged else program
 
     def programs(self, carry: Carry) -> Iterator[tuple[Any, tuple]]:
         if not self.split:

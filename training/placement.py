@@ -142,7 +142,9 @@ def _strongly_typed(function: Callable) -> Callable:
 
     @functools.wraps(function)
     def wrapped(*arguments: Tree) -> Tree:
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), function(*arguments))
+        # With `jit` turned off for a debugger, NumPy's arrays would arrive as they are.
+        results = function(*jax.tree.map(jnp.asarray, arguments))
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), results)
 
     return wrapped
 

@@ -20,6 +20,7 @@ from matinee.training import HostCollector, RunSettings
 from matinee.training.compiled_engine import CompiledEngine
 from matinee.training.devices import resolve
 from matinee.training.host_engine import HostEngine
+from matinee.training.placement import WHOLE, Placement
 from matinee.training.tally import Tally
 from matinee.utils import Real
 from matinee.utils.trees import count_bytes
@@ -120,6 +121,12 @@ def test_weak_types_from_an_environment_or_an_agent_compile_nothing_twice(compil
         compiled.clear()
         engine.advance(2, 0, [Tally()], bool)
         assert not compiled
+
+
+def test_a_function_gets_jax_arrays_even_with_jit_turned_off():
+    with jax.disable_jit():
+        change = Placement(jax.devices()[:1]).run(lambda x: x.at[0].set(1), (WHOLE,), WHOLE)
+        assert change(np.zeros(2)).tolist() == [1, 0]
 
 
 def test_a_metric_that_is_not_one_number_is_named():
