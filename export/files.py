@@ -8,7 +8,7 @@ import jax
 
 from ..agents.policy import Policy
 from ..envs.unity.versions import Engine
-from ..training.folder import replacing, writing
+from ..training.folder import refuse_run_file, replacing, writing
 from ..utils.errors import MatineeError
 from .agreement import check_agreement
 from .checker import unity_faults
@@ -41,6 +41,7 @@ def to_onnx(
             f"to_onnx takes a policy, such as run.policy or matinee.load(folder), "
             f"not a {type(policy).__name__}."
         )
+    refuse_run_file(Path(path))
     check_engine(engine)
     if engine is not None and not unity:
         raise MatineeError(

@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import logging
+import os
 import re
 import sys
 import threading
@@ -52,7 +53,7 @@ class Checkpoints:
         with self._reporting():
             self._remove([later for later in saved_steps(self.folder) if later >= number])
             self._pending = self.folder.resolve() / str(number)
-            self._writer.save(self._pending, args=ocp.args.Composite(**items))
+            self._writer.save(_literal(self._pending), args=ocp.args.Composite(**items))
 
     def check(self) -> None:
         """Raise if a background save has failed; if it is complete, remove the oldest."""
@@ -118,9 +119,8 @@ def read_part(
     `supplied` holds, by path, the arrays that the checkpoint is known to lack.
     """
     import orbax.checkpoint as ocp
-    from etils import epath
 
-    handler, path = ocp.PyTreeCheckpointHandler(), epath.Path((checkpoint / name).resolve())
+    handler, path = ocp.PyTreeCheckpointHandler(), _literal((checkpoint / name).resolve())
     with _reading(checkpoint):
         as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
         saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
@@ -153,6 +153,21 @@ def _reading(checkpoint: Path) -> Iterator[None]:
             f"The checkpoint {checkpoint} is damaged: {_reason(error)}. "
             "Move it away to use the one before it."
         ) from error
+
+
+def _literal(path: Path) -> Any:
+    """The path for Orbax, whose own class would read a `[`, `*` or `?` in it as a pattern."""
+    return _literal_path_class()(path)
+
+
+@functools.cache
+def _literal_path_class() -> type:
+    from etils import epath
+
+    def glob(self: Any, pattern: str) -> Iterator[Any]:
+        return map(type(self), Path(os.fspath(self)).glob(pattern))
+
+    return type("LiteralPath", (type(epath.Path(".")),), {"glob": glob})
 
 
 def _without_keys(x: Any) -> Any:

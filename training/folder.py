@@ -70,9 +70,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def seed_folders(folder: Path) -> list[Path]:
-    """The seeds' runs within `folder`."""
+    """The seeds' runs within `folder`. A link leads to a run that is not this folder's."""
     named = [path for path in folder.glob("seed-*") if path.name[5:].isdecimal()]
-    return [path for path in named if _starts(path)]
+    return [path for path in named if _starts(path) and not path.is_symlink()]
 
 
 def refuse_taken(folder: Path, force: bool) -> bool:
@@ -93,6 +93,22 @@ def refuse_taken(folder: Path, force: bool) -> bool:
     return True
 
 
+def refuse_linked_run(folder: Path) -> None:
+    if folder.is_symlink() and _starts(folder):
+        raise MatineeError(
+            f"{folder} is a link to the run at {folder.resolve()}, which is never replaced from "
+            "here. Remove the link, or choose another folder."
+        )
+
+
+def refuse_run_file(path: Path) -> None:
+    """Keep an output, such as an exported policy, from replacing a part of some run."""
+    place = path.parent.resolve() / path.name
+    for folder in filter(_starts, place.parents):
+        if any(map(place.is_relative_to, _run_files(folder))):
+            raise MatineeError(f"{path} belongs to the run at {folder}. Choose another name.")
+
+
 def clear(folder: Path) -> None:
     """Remove a run's own files, and nothing else. Cut short, it leaves nothing to be resumed."""
     with writing(folder):
@@ -100,7 +116,10 @@ def clear(folder: Path) -> None:
         for seed in seed_folders(folder):
             clear(seed)
         for kept in (folder / CHECKPOINTS, folder / BEST):
-            remove(kept, saved_steps(kept))
+            if kept.is_symlink():
+                kept.unlink()
+            else:
+                remove(kept, saved_steps(kept))
         for path in _run_files(folder):
             path.unlink()
 
@@ -116,7 +135,10 @@ def remove(folder: Path, numbers: list[int]) -> None:
     for number in numbers:
         (folder / str(number)).rename(folder / f"{number}{_DRAFT}-old")
     for draft in folder.glob(f"*{_DRAFT}*"):
-        shutil.rmtree(draft)
+        if draft.is_symlink():
+            draft.unlink()
+        else:
+            shutil.rmtree(draft)
 
 
 def record_versions(folder: Path, step: int, devices: Sequence[Any]) -> None:

@@ -52,6 +52,8 @@ def open_session(
 
     def claim() -> bool:
         """Lock the folders, and say whether they hold a run to replace."""
+        for folder in () if resuming else configs.keys() - {out}:
+            files.refuse_linked_run(folder)
         for folder in dict.fromkeys([*configs, *files.seed_folders(out)]) if out else ():
             stack.enter_context(files.locked(folder))
         taken = [] if resuming else [files.refuse_taken(path, settings.force) for path in configs]

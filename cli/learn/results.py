@@ -171,4 +171,5 @@ def _is_from_mlagents(folder: Path) -> bool:
 
 
 def _behavior_folders(folder: Path) -> list[Path]:
-    return [path.parent for path in folder.glob(f"*/{files.VERSIONS}")]
+    runs = [path.parent for path in folder.glob(f"*/{files.VERSIONS}")]
+    return [run for run in runs if not run.is_symlink()]

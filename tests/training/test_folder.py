@@ -1,6 +1,7 @@
 """Who may write to a run folder, and what is never lost."""
 
 import re
+import shutil
 from pathlib import Path
 
 import gym_toys
@@ -59,6 +60,43 @@ def test_a_forced_start_that_fails_leaves_the_old_run_whole(copied):
         train(copied, env=lambda: gym_toys.Faulty("raise", seed=None), force=True)
     with pytest.raises(MatineeError, match="reward is not finite"):
         train(copied, env=lambda: gym_toys.Faulty("reward", seed=None), force=True)
+    assert contents(copied) == before
+
+
+@pytest.mark.parametrize("name", ["ppo[lr=1e-3]", "what?/**/{a,b}"])
+def test_a_path_that_looks_like_a_pattern_is_just_a_path(name, tmp_path, finished):
+    train(tmp_path / name, steps=128)
+    resume(tmp_path / name, steps=256)
+    assert saved(tmp_path / name) == ["128", "256"]
+    assert weights(matinee.load(shutil.move(tmp_path / name, tmp_path / "plain")))
+    sound = shutil.copytree(finished().folder, tmp_path / name)
+    assert weights(matinee.load(sound)) == weights(finished().policy)
+
+
+@pytest.mark.parametrize("name", ["seed-7", "checkpoints", "checkpoints/32"])
+def test_force_follows_no_link_into_another_run(name, copied, tmp_path):
+    out, before = shutil.copytree(copied, tmp_path / "out"), contents(copied)
+    targets = {"seed-7": ".", "checkpoints": "checkpoints", "checkpoints/32": "checkpoints/256"}
+    shutil.rmtree(out / name, ignore_errors=True)
+    (out / name).symlink_to(copied / targets[name])
+    train(out, steps=64, force=True)
+    assert contents(copied) == before and saved(out) == ["64"]
+
+
+def test_a_seed_is_not_written_through_a_link_into_another_run(copied, tmp_path):
+    before = contents(copied)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/seed-1").symlink_to(copied)
+    with pytest.raises(MatineeError, match="is a link to the run"):
+        train(tmp_path / "out", seeds=2, force=True)
+    assert contents(copied) == before
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "config.yaml", "checkpoints/256/meta/metadata"])
+def test_an_export_replaces_no_part_of_a_run(name, copied, finished):
+    before = contents(copied)
+    with pytest.raises(MatineeError, match="belongs to the run"):
+        matinee.to_onnx(finished().policy, copied / name)
     assert contents(copied) == before
 
 
