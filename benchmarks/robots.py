@@ -34,6 +34,10 @@ class Timing(NamedTuple):
     rate: float
 
 
+def goal_of(task: str, flags: argparse.Namespace) -> float:
+    return 0 if flags.smoke else GOALS[task]
+
+
 class Stopwatch:
     """Notes each logged return, and ends the process with its timing once that is settled."""
 
@@ -45,7 +49,7 @@ class Stopwatch:
         self._rows.append((int(step), time.time()))
         if len(self._rows) < SMOKE["rows"]:
             return
-        goal = 0 if flags.smoke else GOALS[flags.tasks[0]]
+        goal = goal_of(flags.tasks[0], flags)
         reached = value is not None and value >= goal
         if reached or self._rows[-1][1] - self._rows[0][1] > flags.patience:
             self.finish(reached)
@@ -159,7 +163,14 @@ def compare(task: str, flags: argparse.Namespace) -> None:
     ratio = median("matinee", "seconds") / median("brax", "seconds")
     rates = ", ".join(f"{median(side, 'rate'):,.0f}" for side in ("matinee", "brax"))
     waits = ", ".join(f"{median(side, 'start_up'):.0f}" for side in ("matinee", "warm", "brax"))
-    cells = task, GOALS[task], each("matinee"), each("brax"), f"{ratio:.2f}", f"{GOAL_RATIO:.2f}"
+    cells = (
+        task,
+        goal_of(task, flags),
+        each("matinee"),
+        each("brax"),
+        f"{ratio:.2f}",
+        f"{GOAL_RATIO:.2f}",
+    )
     print("|", " | ".join(map(str, (*cells, rates, waits))), "|", flush=True)
 
 

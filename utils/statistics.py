@@ -41,7 +41,11 @@ class RunningStatistics:
 
     @property
     def std(self) -> Tree:
-        return jax.tree.map(lambda v: jnp.sqrt(jnp.maximum(v, _SMALLEST_STD**2)), self.variance)
+        def root(variance: jax.Array) -> jax.Array:
+            # The derivative of the root of 0 is infinite, even where the floor then applies.
+            return jnp.maximum(jnp.sqrt(jnp.maximum(variance, 1e-30)), _SMALLEST_STD)
+
+        return jax.tree.map(root, self.variance)
 
     def update(self, batch: Tree, weights: jax.Array | None = None, axis: Axis = None) -> Self:
         """Take in a batch with any number of leading axes. `weights` act as repeat counts."""

@@ -32,7 +32,7 @@ _LONG_RUN: dict[str, Any] = {
 # A privileged critic marks a robot that is trained for transfer. Such tasks shape their rewards
 # at every step, and MuJoCo Playground tunes them to a short horizon.
 _PRIVILEGED = {"gamma": 0.97, "entropy": 0.01}
-_LONG_ROLLOUT = 16
+_FEWEST_ENVS, _LONG_ROLLOUT = 64, 16
 _LEAST_PHASES = 512
 _LONG_PHASE, _LARGEST_PHASE = 2**14, 2**16  # steps
 
@@ -53,7 +53,8 @@ def accelerator_sizes(spec: EnvSpec, steps: int, most_envs: int) -> tuple[int, i
     largest = _LONG_PHASE if has_images(spec) else _LARGEST_PHASE
     phase = max(min(affordable, largest, most_envs * _LONG_ROLLOUT), least_phase(spec)[0])
     if phase < _LONG_PHASE:
-        return phase, SHORTEST_ROLLOUT, {}
+        # As on a CPU, the larger phase that arguments need comes from longer rollouts.
+        return phase, least_phase(spec)[0] // _FEWEST_ENVS, {}
     if has_images(spec):  # the encoder fills the device, and the layers after it can stay small
         return phase, SHORTEST_ROLLOUT, {"minibatches": _LONG_RUN["minibatches"]}
     return phase, _LONG_ROLLOUT, _LONG_RUN | (_PRIVILEGED if spec.privileged else {})
