@@ -16,7 +16,7 @@ from ..utils.settings import check
 from ..utils.specs import Image
 from .brax import BraxEnv, State
 from .lanes import Physics
-from .warp import LaneData, always_batched
+from .warp import LaneData, always_batched, fit_for_training
 
 PRIVILEGED = "privileged_state"
 _SUITES = ("dm_control_suite", "locomotion", "manipulation")
@@ -140,7 +140,7 @@ class PlaygroundEnv(BraxEnv):
     @contextlib.contextmanager
     def _using(self, model: dict[int, jax.Array]) -> Iterator[None]:
         """Swap leaves of the environment's model, by the attribute that Playground itself swaps."""
-        if not model:
+        if not (model or self.physics.uses_warp):
             yield
             return
         bare = self.env.unwrapped
@@ -148,6 +148,8 @@ class PlaygroundEnv(BraxEnv):
         leaves, structure = jax.tree.flatten(original)
         swapped = [model.get(i, x) for i, x in enumerate(leaves)]
         bare._mjx_model = jax.tree.unflatten(structure, swapped)
+        if self.physics.uses_warp:
+            bare._mjx_model = fit_for_training(bare._mjx_model)
         try:
             yield
         finally:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
@@ -34,6 +35,21 @@ class LaneData:
         own = iter(arrays)
         leaves = [next(own) if x is None else jnp.zeros(x.shape, x.dtype) for x in self._shared]
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def fit_for_training(model: Any) -> Any:
+    """`model` with two obstacles of MJX 4.2 removed.
+
+    Its 64-bit masks reach JAX as Python's integers, which overflow. And it prints a warning for
+    each lane and step at which the solver ends unconverged, as Playground's robots mean it to.
+    """
+    from mujoco.mjx.third_party.mujoco_warp import OverflowType
+
+    parts = vars(model._impl).items()
+    wide = {f"_impl.{name}": np.int64(x) for name, x in parts if type(x) is int and x >= 2**31}
+    unconverged = int(OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS)
+    warnings = int(model.opt._impl.warn_overflow) & ~unconverged
+    return model.tree_replace(wide | {"opt._impl.warn_overflow": warnings})
 
 
 def always_batched(function: Callable[..., Tree], lanes: int) -> Callable[..., Tree]:

@@ -98,13 +98,26 @@ def test_a_real_task_truncates_at_its_episode_length_and_starts_afresh():
     assert len(set(starts[:, 0])) == 6
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.usefixtures("unoptimized", "as_on_gpu")
-def test_go1_trains_evaluates_resumes_and_exports(monkeypatch, tmp_path):
+@pytest.fixture
+def go1(monkeypatch, tmp_path):
     paths = playground._src.mjx_env
     menagerie = type(paths.MENAGERIE_PATH)(write_menagerie(tmp_path / "robots"))
     monkeypatch.setattr(paths, "MENAGERIE_PATH", menagerie)
+
+
+@pytest.mark.usefixtures("go1")
+def test_go1_in_warp_keeps_no_shared_buffer_in_a_lanes_state():
+    pytest.importorskip("warp")
+    lanes = make_env("playground:Go1JoystickFlatTerrain", env_args={"impl": "warp"})
+    state = jax.eval_shape(lanes.reset, jax.random.split(jax.random.key(0), 3))[0]
+    assert {x.shape[0] for x in state["arrays"]} == {3}
+    assert max(x.size for x in state["arrays"]) < lanes.env.env._config.naconmax
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("unoptimized", "as_on_gpu", "go1")
+def test_go1_trains_evaluates_resumes_and_exports(tmp_path):
     out, flags = tmp_path / "run", "--steps 64 --num-envs 4 --rollout 8 --max-episode-steps 6"
     flags += " --eval-episodes 4 --devices 1 --quiet"
     main(["train", "ppo", "playground:Go1JoystickFlatTerrain", *flags.split(), "--out", str(out)])
