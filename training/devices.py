@@ -39,6 +39,9 @@ def size_compiled(
         )
     if env.physics and env.physics.uses_warp:
         settings = _for_warp(settings)
+    if env.physics and jax.default_backend() == "cpu" and not settings.seeds:
+        # MJX's batched LAPACK calls wait for XLA's threads, and one call per core leaves none.
+        settings = dataclasses.replace(settings, devices=settings.devices or 1)
     if not on_accelerator():
         return agent, settings, num_envs or agent.default_envs
     steps = settings.steps or (_LONG_RUN if env.physics else _USUAL_STEPS)

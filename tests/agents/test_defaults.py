@@ -82,3 +82,4 @@ def test_a_run_is_sized_by_its_device_steps_and_seeds(platform, is_physics, sett
         lanes = matinee.make_env(Road(step_work=5000))
         _, chosen, num_envs = size_compiled(PPO(), lanes, RunSettings(**settings))
     assert (chosen.steps, num_envs) == expected
+    assert chosen.devices == (1 if is_physics else None)  # on this CPU, more could deadlock
