@@ -120,7 +120,9 @@ def test_go1_in_warp_keeps_no_shared_buffer_in_a_lanes_state():
 def test_go1_trains_evaluates_resumes_and_exports(tmp_path):
     out, flags = tmp_path / "run", "--steps 64 --num-envs 4 --rollout 8 --max-episode-steps 6"
     flags += " --eval-episodes 4 --devices 1 --quiet"
-    main(["train", "ppo", "playground:Go1JoystickFlatTerrain", *flags.split(), "--out", str(out)])
+    command = ["train", "ppo", "playground:Go1JoystickFlatTerrain", "--out", str(out)]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(command + flags.split())
     assert read_config(out)["steps"] == 64
     run = matinee.resume(out, 128, quiet=True)
     assert [row["step"] for row in read_rows(out)] == [32, 64, 96, 128]
