@@ -80,10 +80,8 @@ class PPO(PPOSettings, Agent):
         envs = max(phase // (self.rollout or rollout), self.default_envs)
         num_envs = num_envs or min(envs, most_envs)
         rollout = self.rollout or max(phase // num_envs, rollout)
-        if (
-            num_envs * rollout < defaults.least_phase(spec)[0]
-        ):  # the user's rollouts are too small for these settings
-            sizes = {}
+        if num_envs * rollout < defaults.least_phase(spec)[0]:
+            sizes = {}  # the user's rollouts are too small for these settings
         return self.with_defaults(rollout=rollout, **sizes), num_envs
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
