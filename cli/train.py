@@ -71,7 +71,7 @@ def _read_agent(arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any], A
     early = vars(_parser(add_help=False).parse_known_args(arguments)[0])
     config = {}
     if "config" in early:
-        from ..training.config import read_yaml
+        from ..utils.yaml_files import read_yaml
 
         if not (config := read_yaml(early["config"])):
             raise MatineeError(f"{early['config']} holds no settings.")

@@ -5,14 +5,12 @@ name only, as {"code": "module:Name"}. It is never imported from there; it must 
 """
 
 import dataclasses
-import io
 import re
 from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from ruamel.yaml import YAML, YAMLError
 
 from .. import agents
 from ..utils.errors import MatineeError, unknown
@@ -22,25 +20,6 @@ from .settings import UNRECORDED, RunSettings
 STOCK_AGENTS = ("ppo", "sac")
 # A saved policy acts without these.
 _LEARNING_ONLY = ("optimizer", "learning_rate")
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = YAML(typ="safe", pure=True).load(path.read_bytes())
-    except OSError as error:
-        raise MatineeError(f"Cannot read {path}: {error.strerror}.") from error
-    except (YAMLError, ValueError) as error:
-        raise MatineeError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict | None):
-        raise MatineeError(f"{path} should hold lines such as `learning_rate: 3e-4`.")
-    return content or {}
-
-
-def as_yaml(content: Mapping[str, Any]) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = None, False
-    yaml.dump(dict(content), text)
-    return text.getvalue()
 
 
 def describe_agent(agent: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any
 import filelock
 
 from ..utils.errors import MatineeError
-from .config import read_yaml
+from ..utils.yaml_files import read_yaml
 
 CONFIG, METRICS, VERSIONS, FAILURE = "config.yaml", "metrics.jsonl", "versions.json", "error.txt"
 CHECKPOINTS, BEST, EVENTS = "checkpoints", "best", "events.out.tfevents.*"

@@ -8,9 +8,10 @@ from typing import Any
 from ..agents.agent import Agent
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec
+from ..utils.yaml_files import as_yaml
 from . import folder as files
 from .checkpoints import read_meta, read_part
-from .config import as_yaml, describe_agent, describe_run
+from .config import describe_agent, describe_run
 from .display import Display
 from .engine import Engine
 from .guards import check_memory

@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from ...training.config import as_yaml, read_yaml
 from ...utils.errors import MatineeError, unknown
+from ...utils.yaml_files import as_yaml, read_yaml
 from .parameters import read_curriculum
 from .reading import mapping, merged, read
 from .sections import HYPERPARAMETERS, Behavior, Config

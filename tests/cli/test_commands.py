@@ -10,7 +10,7 @@ from run_toys import AGENTS, COUNTING, rows, weights
 
 import matinee
 from matinee.cli import main
-from matinee.training.config import read_yaml
+from matinee.utils.yaml_files import read_yaml
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 TINY = "--hidden 4 --rollout 8 --epochs 1 --minibatches 2 --num-envs 4 --eval-episodes 2"

@@ -2,7 +2,7 @@
 
 import json
 
-from matinee.training.config import as_yaml
+from matinee.utils.yaml_files import as_yaml
 
 
 def write_run(folder, returns, *, every=100, evals=None, error=None, rate=50, **settings):
