@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from ...networks.actor_critic import SIDES, ActorCritic, next_memory
+from ...networks.actor_critic import SIDES, ActorCritic, Features, next_memory
 from ...networks.heads import widen
 from ...utils.actions import Action
 from ...utils.axes import Axis, moments, shares, total
@@ -39,6 +39,7 @@ class Batch(NamedTuple):
     target: jax.Array  # for the critic, on its own scale
     weight: jax.Array
     noise: jax.Array | None = None  # with `squash`: what the action was drawn with
+    value: jax.Array | None = None  # with `value_clip`: the critic's output before this phase
 
 
 class SearchingState(State):
@@ -135,7 +136,7 @@ class PPO(PPOSettings, Agent):
         if self.squash:
             extras |= {"drawn": drawn.continuous, "noise": noise}
         if with_critic:
-            extras["value"] = model.value(features[1])
+            extras["value"] = _expected_return(model, features[1])
         return action, extras, next_memory(features)
 
     def learn(
@@ -145,12 +146,13 @@ class PPO(PPOSettings, Agent):
         assert returns and self.epochs and self.minibatches, UNRESOLVED
         assert self.gae_lambda is not None, UNRESOLVED
         weight = shares(block.valid, axis)
-        value, next_value = returns.denormalize(jnp.stack(_values(state.model, block)))
+        value, next_value = _values(state.model, block)
         discount = self.gamma * block.discount
         advantage = generalized_advantages(
             block.reward, discount, block.cut, block.valid, value, next_value, self.gae_lambda
         )
         target = value + advantage
+        old_output = returns.normalize(value) if self.value_clip else None
         if self.normalize_returns:
             returns = returns.update(target, block.valid, axis)
         if self.normalize_advantages:
@@ -170,6 +172,7 @@ class PPO(PPOSettings, Agent):
             target=returns.normalize(target),
             weight=weight * self.minibatches,
             noise=block.extras.get("noise"),
+            value=old_output,
         )
         sequences = as_sequences(rows, min(self._length, len(weight)), self.minibatches)
         deal_key, dropout_key = jax.random.split(key)
@@ -218,7 +221,7 @@ class PPO(PPOSettings, Agent):
             entropy = entropy.at[..., :dimensions].divide(dimensions)
 
         policy_loss, policy_metrics = self.policy_loss(log_ratio, batch.advantage, progress)
-        value_loss, value_metrics = self.value_loss(model.value(critic), batch.target)
+        value_loss, value_metrics = self._critic_loss(model.value(critic), batch, progress)
         entropy_loss, entropy_metrics = self.entropy_loss(entropy.sum(-1), progress)
         metrics = {
             "policy_loss": policy_loss,
@@ -251,6 +254,16 @@ class PPO(PPOSettings, Agent):
         weight = _towards(self.entropy, self.final_entropy, progress)
         return -weight * entropy, {"entropy_weight": weight}
 
+    def _critic_loss(
+        self, value: jax.Array, batch: Batch, progress: Any
+    ) -> tuple[jax.Array, Metrics]:
+        loss, metrics = self.value_loss(value, batch.target)
+        if batch.value is not None:
+            clip = _towards(self.clip, self.final_clip, progress)
+            near = batch.value + jnp.clip(value - batch.value, -clip, clip)
+            loss = jnp.maximum(loss, self.value_loss(near, batch.target)[0])
+        return loss, metrics
+
     @property
     def _length(self) -> int:
         return self.sequence if self.memory else 1
@@ -263,11 +276,17 @@ def _towards(start: Any, end: Any, progress: Any) -> Any:
     return start if end is None else start + (end - start) * progress
 
 
+def _expected_return(model: Model, features: Features) -> jax.Array:
+    """The critic's value in the reward's units, which keep their meaning as statistics move."""
+    assert model.returns
+    return model.returns.denormalize(model.value(features))
+
+
 def _values(model: Model, block: Block) -> tuple[jax.Array, jax.Array]:
     """The critic's values [T, L] of each row's observation and of its true successor."""
 
     def critic(observation: Tree, memory: jax.Array) -> jax.Array:
-        return model.value(model.features(observation, memory, sides=("critic",))[0])
+        return _expected_return(model, model.features(observation, memory, sides=("critic",))[0])
 
     def of_successors(observation: Tree, memory: jax.Array, successor: Tree) -> jax.Array:
         if memory.size:
