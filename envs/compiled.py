@@ -18,7 +18,7 @@ from ..utils.values import conform, conform_mask
 from . import restarts
 from .cost import count_operations
 from .declare import declare
-from .lanes import CACHE, EMPTY_MASK, CompiledLanes, Physics, Step, faults
+from .lanes import CACHE, EMPTY_MASK, CompiledLanes, Physics, Step
 from .settings import EnvSettings
 from .spaces import from_space, from_spaces
 from .state_layout import StateLayout, as_arrays
@@ -263,8 +263,8 @@ class JaxLanes(CompiledLanes):
         if self.spec.masked:
             for branch in jnp.split(mask, np.cumsum(branch_sizes(self.spec.action))[:-1]):
                 fault = jnp.where(decides & ~branch.any(), EMPTY_MASK, fault)
-        codes = range(faults(self.spec).index("reward"), len(faults(self.spec)))
         fields = [reward, *leaves(observation).values()]
+        codes = range(EMPTY_MASK + 1, EMPTY_MASK + 1 + len(fields))
         for code, x in zip(codes[::-1], fields[::-1], strict=True):  # so that the first is named
             if x is not None and x.dtype == jnp.float32:
                 fault = jnp.where(jnp.isfinite(x).all(), fault, code)

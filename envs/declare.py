@@ -27,9 +27,9 @@ from ..utils.specs import (
 )
 from .settings import EnvSettings
 
-DECLARATIONS = ("images", "entities", "privileged", "arguments", "action_bounds")
+DECLARATIONS = ("images", "entities", "privileged", "goals", "arguments", "action_bounds")
 # Games use these for other things too, such as a list of monsters or of sprites.
-_COMMON_NAMES = ("images", "entities", "arguments")
+_COMMON_NAMES = ("images", "entities", "goals", "arguments")
 
 
 def declare(spec: EnvSpec, settings: EnvSettings, env: object = None) -> EnvSpec:
@@ -56,6 +56,7 @@ def declare(spec: EnvSpec, settings: EnvSettings, env: object = None) -> EnvSpec
         observation=observation,
         action=action,
         privileged=chosen.get("privileged", spec.privileged),
+        goals=chosen.get("goals", spec.goals),
         arguments=arguments,
     )
 
@@ -94,7 +95,7 @@ def _as_image(leaf: Leaf, layout: str) -> Leaf:
         scale = np.max(flat(leaf, "start") + flat(leaf, "sizes") - 1)
     elif isinstance(leaf, Real) and 0 < np.max(leaf.high) < UNBOUNDED:
         scale = np.max(leaf.high)
-    channels_first = layout == "channels_first" and len(leaf.shape) == 3
+    channels_first = layout == "channels_first" and len(leaf.shape) > 2
     return Image(leaf.shape, leaf.dtype, channels_first, scale)
 
 

@@ -117,6 +117,7 @@ class Borrowed(HostLanes):
 
     def __init__(self, lanes: HostLanes) -> None:
         self._lanes, self.spec, self.num_envs = lanes, lanes.spec, lanes.num_envs
+        self.max_episode_steps = lanes.max_episode_steps
 
     def reset(self, seeds: list[int]) -> tuple[Tree, np.ndarray]:
         return self._lanes.reset(seeds)

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..utils.specs import MASK, EnvSpec, Tree, join, leaves
+from ..utils.specs import (
+    MASK,
+    Category,
+    EnvSpec,
+    Tree,
+    describe_categories,
+    join,
+    leaves,
+    stored_dtype,
+)
 
 
 class Step(NamedTuple):
@@ -30,7 +39,7 @@ class Step(NamedTuple):
 def faults(spec: EnvSpec) -> tuple[str, ...]:
     """What each value of `Step.fault` names.
 
-    A lane with a non-finite field is reset at once; its step is `ended`, not `valid`, and holds
+    A lane with an unusable field is reset at once; its step is `ended`, not `valid`, and holds
     finite numbers. `EMPTY_MASK` means that the next decision has a branch with no option allowed.
     """
     return (
@@ -38,10 +47,31 @@ def faults(spec: EnvSpec) -> tuple[str, ...]:
         MASK,
         "reward",
         *(join("observation", p) for p in leaves(spec.observation)),
+        "terminated",
+        "truncated",
+        MASK_ENTRY,
     )
 
 
+def describe_fault(spec: EnvSpec, name: str) -> str:
+    """What is wrong, for a name out of `faults`: "the reward is not finite"."""
+    if name == MASK:
+        return f"the {MASK} forbids every option of a branch"
+    if name == MASK_ENTRY:
+        return f"an entry of the {MASK} is negative or NaN"
+    if name in ("terminated", "truncated"):
+        return f"the flag {name} is neither true nor false"
+    leaf = {join("observation", p): x for p, x in leaves(spec.observation).items()}.get(name)
+    if isinstance(leaf, Category):
+        return f"the {name} is outside its categories {describe_categories(leaf)}"
+    if leaf and stored_dtype(leaf) == np.uint8:
+        return f"the {name} does not hold the whole numbers from 0 to 255 of a {leaf.dtype} image"
+    is_wide = leaf and leaf.dtype == "float64"
+    return f"the {name} is not finite{' (or too large for float32)' if is_wide else ''}"
+
+
 EMPTY_MASK = 1
+MASK_ENTRY = f"{MASK} entry"
 # The entry of a compiled state that only saves work. Zeros may take its place at any time.
 CACHE = "cache"
 
@@ -57,6 +87,7 @@ class CompiledLanes(ABC):
     """JAX environments. The methods are pure, and serve as many lanes as they are given keys."""
 
     spec: EnvSpec
+    max_episode_steps: int | None = None  # the time limit, where one is known
     physics: Physics | None = None
     is_slow = False  # a step is as much work as physics, and as slow to compile
     is_light = False  # neither a step nor a reset is costly
@@ -105,6 +136,7 @@ class HostLanes(ABC):
 
     spec: EnvSpec
     num_envs: int
+    max_episode_steps: int | None = None  # the longest time limit, if every lane has a known one
 
     @abstractmethod
     def reset(self, seeds: list[int]) -> tuple[Tree, np.ndarray]:

@@ -1,7 +1,6 @@
 """From a name, a function or an instance to lanes."""
 
 import contextlib
-import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable
@@ -13,12 +12,13 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ..utils.errors import MatineeError
-from ..utils.settings import Count, check
+from ..utils.settings import Count, check, hints
+from ..utils.specs import EnvSpec
 from . import registry
 from .host import Borrowed
 from .lanes import CompiledLanes, HostLanes
 from .registry import construct
-from .settings import EnvSettings
+from .settings import EnvSettings, TrainedSettings
 from .single import SingleLanes
 
 # The adapter of each JAX simulator, by its prefix and by the package that its classes come from.
@@ -26,14 +26,21 @@ _JAX_PREFIXES = {"matinee": "tasks", "gymnax": "gymnax", "brax": "brax", "playgr
 _JAX_PACKAGES = {"mujoco_playground": "playground", "brax": "brax", "gymnax": "gymnax"}
 
 
-def make_env(env: Any, num_envs: int | None = None, **settings: Any) -> Any:
+def make_env(
+    env: Any, num_envs: int | None = None, *, trained: EnvSpec | None = None, **settings: Any
+) -> Any:
     """`HostLanes`, `CompiledLanes` or a Unity game, from a name, a function or an instance.
 
     `settings` are the fields of `EnvSettings`. `num_envs` is by default the instance's own number,
     or 1. Compiled lanes serve any number, and a function that makes a vector environment decides
     its own. Closing the result leaves an instance that was passed in open.
+
+    `trained` is the spec of an agent that is to act here. If it describes the same spaces, they are
+    read as it read them, wherever `settings` do not say otherwise.
     """
     options = EnvSettings(**settings)
+    if trained and not (is_unity(env) or isinstance(env, HostLanes | CompiledLanes)):
+        options = TrainedSettings(**settings, trained=trained)
     num_envs = check("num_envs", num_envs, Count | None)
     if isinstance(env, str):
         return _from_name(env, num_envs, options)
@@ -139,7 +146,8 @@ def single_lanes(
 
 def _from_instance(env: Any, settings: EnvSettings, owned: bool) -> Any:
     if isinstance(env, HostLanes | CompiledLanes) or is_unity(env):
-        if dataclasses.replace(settings, env_args={}) != EnvSettings():
+        given = {name: getattr(settings, name) for name in hints(EnvSettings)}
+        if EnvSettings(**given | {"env_args": {}}) != EnvSettings():
             raise MatineeError("These lanes are made already. Give their settings to make_env.")
         return Borrowed(env) if isinstance(env, HostLanes) and not owned else env
     if "envpool" in _packages(env):

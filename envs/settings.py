@@ -23,8 +23,19 @@ class EnvSettings(Settings):
     by default the environment's own."""
     privileged: tuple[str, ...] | None = None
     """Paths of observation leaves that only the critic sees; by default the environment's own."""
+    goals: tuple[str, ...] | None = None
+    """Paths of observation leaves that say which task to do, for goal_conditioning; by default the
+    environment's own."""
     arguments: dict[str, str] | None = None
     """Which choice each action leaf belongs to, as in {"throttle": "kind=0", "xy[1]": "kind=1,2"};
     by default the environment's own declaration."""
     action_bounds: tuple[float, float] | None = None
     """Lower and upper bounds for the continuous actions that lack them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedSettings(EnvSettings):
+    """The settings of an environment that a trained agent is to act in."""
+
+    trained: Any
+    """The `EnvSpec` that the agent was trained with."""

@@ -39,6 +39,7 @@ class SingleLanes(GuardedLanes):
         stripped = [_strip(env, settings.max_episode_steps, owned) for env in envs]
         self._envs, self._limits = zip(*stripped, strict=True)
         self._remaining = list(self._limits)
+        self.max_episode_steps = max(self._limits) if min(self._limits) > 0 else None
         self._split = _splitter(self.spec, len(envs))
         self._has_branches = bool(branch_sizes(spec.action))
         if self._mask_source == "method":

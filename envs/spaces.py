@@ -25,7 +25,8 @@ from ..utils.specs import (
 )
 
 # The shortest side of anything that is guessed to be an image, by its number of axes.
-_SHORTEST_SIDE = {2: 16, 3: 5}
+_SHORTEST_SIDE = {2: 16, 3: 5, 4: 5}
+_MOST_COLOURS = 4
 
 
 def from_spaces(observation_space: Any, action_space: Any) -> EnvSpec:
@@ -81,11 +82,13 @@ def _guess_image(shape: Shape, low: Any, high: Any, dtype: str) -> Image | None:
         channels_first, sides = False, list(shape)
         plausible = dtype == "uint8" and usual_range and scale == 255
     else:
-        first, middle, last = shape
+        first, middle, last = shape[-3:]
         # Two equal neighbours are the sides, however many channels there are.
         channels_first = first != middle and (middle == last or first < last)
         sides = [middle, last if channels_first else first]
         plausible = dtype == "uint8" or usual_range
+        if len(shape) == 4:  # a stack of grey or colour frames, and not a volume
+            plausible &= (first if channels_first else last) <= _MOST_COLOURS
     if plausible and min(sides) >= _SHORTEST_SIDE[len(shape)]:
         return Image(shape, dtype, channels_first, scale)
     return None

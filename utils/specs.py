@@ -87,6 +87,7 @@ class Category:
 class Image:
     """A picture: (H, W), (H, W, C), or (C, H, W) if `channels_first`.
 
+    With four axes it is a stack: the frames come first, and each is a picture of three axes.
     Encoders divide it by `scale`, which is 255 for uint8 and 1 for other types unless given.
     """
 
@@ -99,8 +100,8 @@ class Image:
         dtype = np.dtype(self.dtype).name
         scale = float(self.scale or (255 if dtype == "uint8" else 1))
         _freeze(self, shape=_shape(self.shape), dtype=dtype, scale=scale)
-        if len(self.shape) not in (2, 3):
-            raise MatineeError(f"An image has two or three axes, not the shape {self.shape}.")
+        if len(self.shape) not in (2, 3, 4):
+            raise MatineeError(f"An image has two to four axes, not the shape {self.shape}.")
 
 
 @dataclass(frozen=True)
@@ -253,6 +254,18 @@ def find(spec: Tree, prefixes: Collection[str], kind: str) -> tuple[str, ...]:
 def flat(leaf: Leaf, field: str) -> np.ndarray:
     """A leaf's `low`, `high`, `sizes` or `start`, with one entry per element."""
     return np.broadcast_to(getattr(leaf, field), math.prod(leaf.shape))
+
+
+def category_bounds(leaf: Category) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last value of each element, in the leaf's shape."""
+    first = flat(leaf, "start").reshape(leaf.shape)
+    return first, first + flat(leaf, "sizes").reshape(leaf.shape) - 1
+
+
+def describe_categories(leaf: Category) -> str:
+    """Such as "0 to 2", or "[0 1] to [2 5]" where the elements differ."""
+    first, last = (np.ravel(x)[0] if len(np.unique(x)) == 1 else x for x in category_bounds(leaf))
+    return f"{first} to {last}"
 
 
 def branch_starts(sizes: Sequence[int]) -> np.ndarray:

@@ -45,6 +45,10 @@ def test_leaves_keep_their_options(space, leaf):
         ((7, 7, 20), 1, "bool", False),
         ((20, 7, 7), 1, "uint8", True),
         ((16, 16), 255, "uint8", False),
+        ((4, 84, 84), 255, "uint8", True),
+        ((3, 84, 84, 3), 255, "uint8", False),
+        ((4, 84, 84, 1), 1, "float32", False),
+        ((2, 3, 60, 80), 255, "uint8", True),
     ],
 )
 def test_layout_and_scale_of_images(shape, high, dtype, channels_first):
@@ -61,7 +65,7 @@ def test_layout_and_scale_of_images(shape, high, dtype, channels_first):
         spaces.Box(0, np.inf, (8, 8, 3)),
         spaces.Box(0, 1, (32, 32)),
         spaces.Box(0, 255, (4, 128), np.uint8),
-        spaces.Box(0, 255, (4, 32, 32, 3), np.uint8),
+        spaces.Box(0, 1, (16, 16, 16, 16), np.uint8),
     ],
 )
 def test_doubtful_arrays_are_not_guessed_to_be_images(space):

@@ -59,7 +59,7 @@ def test_stored_types():
         (lambda: Real(2, [0, 2], 1), "lower bound"),
         (lambda: Real(2, [0, 0, 0]), r"3 values do not fit the shape \(2,\)"),
         (lambda: Category([2, 0]), "at least one option"),
-        (lambda: Image((4,)), "two or three axes"),
+        (lambda: Image((4,)), "two to four axes"),
         (lambda: Entities((4,)), "count, features"),
         (lambda: EnvSpec({"a": (3,)}, Real()), "'a/0' is 3"),
         (lambda: EnvSpec(Real(), Real(0)), "action space is empty"),
