@@ -17,7 +17,9 @@ from ..utils.actions import Action
 from ..utils.axes import Axis, device_count, total
 from ..utils.backend import apply_if, on_accelerator
 from ..utils.block import Block
+from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, Tree
+from .idle import idle_settings
 from .model import Model
 from .optimizer import make_optimizer
 from .settings import AgentSettings
@@ -51,7 +53,12 @@ class Agent(AgentSettings):
 
     # Whether it may act with the weights of one phase earlier, and so act while it learns.
     off_policy: ClassVar[bool] = False
-    default_envs: ClassVar[int] = 16
+    usual_envs: ClassVar[int] = 16
+
+    @property
+    def default_envs(self) -> int:
+        """The environments of a run that gives no number, unless `for_accelerator` wants more."""
+        return self.preferred_envs or self.usual_envs
 
     def for_accelerator(
         self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
@@ -67,7 +74,20 @@ class Agent(AgentSettings):
         """The agent with every open setting chosen. The other methods expect this."""
         shared = ("learning_rate", "gamma", "hidden", "activation")
         usual = {name: getattr(AgentSettings, name) for name in shared}
-        return self.with_defaults(**usual, rollout=128, layer_norm="none")
+        decays = self.optimizer is None and not callable(self.learning_rate)
+        schedule = "linear" if decays else "constant"
+        return self.with_defaults(**usual, schedule=schedule, rollout=128, layer_norm="none")
+
+    def idle_settings(self, spec: EnvSpec) -> dict[str, str]:
+        """The settings that can have no effect here, each with the reason and the remedy."""
+        return idle_settings(self, spec)
+
+    def refuse_idle_settings(self, spec: EnvSpec) -> None:
+        """Raise if one of those is not at its default. A stored run goes on whatever it says."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        for name, reason in self.idle_settings(spec).items():
+            if (value := getattr(self, name)) != defaults[name]:
+                raise MatineeError(f"The setting {name}={value!r} would be ignored: {reason}.")
 
     def batch_size(self, num_envs: int) -> int:
         """Transitions per gradient step, which decides whether several CPU devices pay."""
@@ -75,6 +95,8 @@ class Agent(AgentSettings):
 
     def with_defaults(self, **defaults: Any) -> Self:
         """The agent with these values for the settings that are None or "auto"."""
+        if self.optimizer is not None:  # which has a rate of its own
+            defaults.pop("learning_rate", None)
         chosen = {name: x for name, x in defaults.items() if getattr(self, name) in (None, "auto")}
         return dataclasses.replace(self, **chosen)
 
@@ -87,12 +109,13 @@ class Agent(AgentSettings):
     def network(self, spec: EnvSpec) -> ActorCritic:
         assert self.hidden is not None and self.activation is not None, UNRESOLVED
         normalized: dict[str, tuple[Side, ...]] = {"critic": ("critic",), "both": SIDES}
+        chosen = self.resolve(spec, self.default_envs) if self.layer_norm == "auto" else self
         return ActorCritic(
             spec=spec,
             hidden=self.hidden,
             critic_hidden=self.hidden if self.critic_hidden is None else self.critic_hidden,
             activation=self.activation,
-            layer_norm=normalized.get(self.layer_norm, ()),
+            layer_norm=normalized.get(chosen.layer_norm, ()),
             residual=self.residual,
             encoder=self.encoder,
             encoder_width=self.encoder_width,
@@ -179,11 +202,19 @@ class Agent(AgentSettings):
         """The learning rate, where it is known."""
         return {} if self.optimizer else {"learning_rate": jnp.float32(self._rate(state, progress))}
 
+    @classmethod
+    def _from_recipe(cls, recipe: dict[str, Any], settings: dict[str, Any]) -> Self:
+        if settings.get("optimizer") is not None:
+            del recipe["learning_rate"]
+        return cls(**recipe | settings)
+
     def _rate(self, state: State, progress: Any) -> Any:
+        if self.optimizer is not None:
+            return None
         assert self.learning_rate is not None, UNRESOLVED
         if callable(self.learning_rate):
             return self.learning_rate(state.updates.astype(jnp.int32))
-        return self.learning_rate * (1 - progress if self.schedule == "linear" else 1)
+        return self.learning_rate * (1 if self.schedule == "constant" else 1 - progress)
 
 
 def repeat(

@@ -53,3 +53,13 @@ def n_step_rewards(
         last += going
         going &= ~cut[rows]
     return total, factor, last
+
+
+def n_step_bonuses(bonus: jax.Array, discount: jax.Array, cut: jax.Array, n: int) -> jax.Array:
+    """What `n_step_rewards`' total gains if every row but a target's first also pays a bonus.
+
+    `bonus` has T - 1 rows, from the second on, and `n` is at least 2.
+    """
+    count = len(cut) - n + 1
+    from_second = n_step_rewards(bonus, discount[1:], cut[1:], n - 1)[0]
+    return jnp.where(cut[:count], 0, discount[:count] * from_second)

@@ -17,7 +17,7 @@ class AgentSettings(Settings):
 
     learning_rate: Annotated[NonNegative | Callable[..., Any] | None, SWEEPABLE] = 3e-4
     """Adam's step size. In Python it may be an optax schedule over gradient steps."""
-    schedule: Schedule = "constant"
+    schedule: Schedule | None = "constant"
     """Whether a numeric learning rate stays constant or falls to 0 at the end of the run."""
     optimizer: Any = None
     """Any optax transformation, in place of Adam, its learning rate and its schedule."""
@@ -27,6 +27,8 @@ class AgentSettings(Settings):
     """The discount per step."""
     rollout: Count | None = None
     """Steps per environment between two learning phases."""
+    preferred_envs: Count | None = None
+    """Environments for a run that is given no num_envs, on any device. `classic` asks for one."""
     hidden: tuple[Count, ...] | None = (64, 64)
     """Widths of the actor's hidden layers, and of the critic's unless those are given."""
     critic_hidden: tuple[Count, ...] | None = None

@@ -10,7 +10,7 @@ from .dense import dense
 from .distributions import Hybrid
 from .mlp import orthogonal
 
-_LOG_STD_RANGE = (-20.0, 2.0)
+LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class HybridHead(nn.Module):
@@ -31,7 +31,7 @@ class HybridHead(nn.Module):
         log_std = outputs[..., dimensions : width - options]
         if dimensions and not self.squash:
             log_std = self.param("log_std", nn.initializers.zeros, (dimensions,))
-        log_std = jnp.clip(log_std + jnp.log(self.initial_std), *_LOG_STD_RANGE)
+        log_std = jnp.clip(log_std + jnp.log(self.initial_std), *LOG_STD_RANGE)
         if self.action_scale != 1:
             mean, log_std = mean * self.action_scale, log_std + jnp.log(self.action_scale)
         return Hybrid.masked(mean, log_std, logits, mask, self.layout, self.squash)

@@ -115,6 +115,22 @@ def served_paths(module: nn.Module, spec: Tree, prefix: str) -> tuple[str, ...]:
     return tuple(path for path in paths if isinstance(specs[path], kind))
 
 
+def takes_width(spec: Tree, encoder: Any) -> bool:
+    """Whether an `ObservationEncoder`'s `width` has a part in its result."""
+    one, other = (modules_by_prefix(encoder, width) for width in (1, 2))
+    served = {path for prefix, module in one.items() for path in served_paths(module, spec, prefix)}
+    return any(one[prefix] != other[prefix] for prefix in one) or any(
+        _default_for(leaf, 1).width == 1
+        for path, leaf in leaves(spec).items()
+        if isinstance(leaf, Image) and path not in served
+    )
+
+
+def _default_for(leaf: Image, width: int) -> ImageEncoder:
+    picture = leaf.shape[-3:]
+    return default_image_encoder(min(picture[-2:] if leaf.channels_first else picture[:2]), width)
+
+
 def _jobs(spec: Tree, modules: Mapping[str, nn.Module], width: int) -> list[_Job]:
     """Which module encodes which leaves: first the given ones, then the defaults."""
     free, jobs = leaves(spec), []
@@ -141,8 +157,7 @@ def _jobs(spec: Tree, modules: Mapping[str, nn.Module], width: int) -> list[_Job
             jobs.append(_Job(module, prefix, paths))
     for path, leaf in free.items():
         if isinstance(leaf, Image):
-            side = min(leaf.shape[-2:] if leaf.channels_first else leaf.shape[:2])
-            jobs.append(_Job(default_image_encoder(side, width), path, (path,)))
+            jobs.append(_Job(_default_for(leaf, width), path, (path,)))
     if lists := tuple(path for path, leaf in free.items() if isinstance(leaf, Entities)):
         jobs.append(_Job(EntityEncoder(parent=None), "", lists))
     return jobs
@@ -170,12 +185,23 @@ def _prepare(leaf: Leaf, value: jax.Array, dtype: Any) -> jax.Array:
     if value.ndim == 0 or value.shape[1:] != leaf.shape:
         raise MatineeError(f"Expected a batch of {leaf}, but got the shape {value.shape}.")
     if isinstance(leaf, Image):
-        if len(leaf.shape) == 2:
-            value = value[..., None]
-        elif leaf.channels_first:
-            value = value.transpose(0, 2, 3, 1)
-        return (value.astype(jnp.float32) / leaf.scale).astype(dtype)
+        return (channels_last(leaf, value).astype(jnp.float32) / leaf.scale).astype(dtype)
     return value.astype(dtype) if isinstance(leaf, Entities) else value
+
+
+def channels_last(leaf: Image, images: jax.Array) -> jax.Array:
+    """[B, *leaf.shape] to [B, H, W, C]. A stack's channels lie frame after frame."""
+    if len(leaf.shape) == 2:
+        return images[..., None]
+    if leaf.channels_first:
+        planes = math.prod(leaf.shape[:-2])
+        return images.reshape(-1, planes, *leaf.shape[-2:]).transpose(0, 2, 3, 1)
+    if len(leaf.shape) == 3:
+        return images
+    # By way of four axes, the most that every Unity runtime transposes.
+    frames, height, width, channels = leaf.shape
+    pixels = images.reshape(-1, frames, height * width, channels).transpose(0, 2, 1, 3)
+    return pixels.reshape(-1, height, width, frames * channels)
 
 
 def _one_hot(leaf: Category, value: jax.Array, dtype: Any) -> jax.Array:

@@ -14,7 +14,9 @@ _NEXT_START = "lanes/state/key"
 def as_run(config: Mapping[str, Any]) -> dict[str, Any]:
     """A stored config.yaml, with the later settings at the values that it really ran with."""
     is_ppo = "initial_std" in config and "gae_lambda" in config and "per_dimension" in config
-    return {"stagger": False, **({"search_std": False} if is_ppo else {}), **config}
+    is_sac = "initial_temperature" in config and "n_step" in config and "burn_in" in config
+    later = {"search_std": False} if is_ppo else {"n_step_entropy": False} if is_sac else {}
+    return {"stagger": False, **later, **config}
 
 
 def arrays_added_since(meta: Mapping[str, Any], like: Tree) -> dict[str, np.ndarray]:

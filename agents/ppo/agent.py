@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ...networks.actor_critic import SIDES, ActorCritic, Features, next_memory
-from ...networks.heads import widen
+from ...networks.heads import LOG_STD_RANGE, widen
 from ...utils.actions import Action
 from ...utils.axes import Axis, moments, shares, total
 from ...utils.backend import on_accelerator
@@ -56,6 +57,7 @@ class PPO(PPOSettings, Agent):
         published: dict[str, Any] = {
             "learning_rate": 3e-4,
             "schedule": "constant",
+            "preferred_envs": 1,
             "rollout": 2048,
             "epochs": 10,
             "minibatches": 32,
@@ -71,7 +73,7 @@ class PPO(PPOSettings, Agent):
             "normalize_observations": False,
             "normalize_returns": False,
         }
-        return cls(**published | settings)
+        return cls._from_recipe(published, settings)
 
     def for_accelerator(
         self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
@@ -79,7 +81,7 @@ class PPO(PPOSettings, Agent):
         phase, rollout, sizes = defaults.accelerator_sizes(spec, steps, most_envs)
         rollout = max(rollout, self._length)
         envs = max(phase // (self.rollout or rollout), self.default_envs)
-        num_envs = num_envs or min(envs, most_envs)
+        num_envs = num_envs or self.preferred_envs or min(envs, most_envs)
         rollout = self.rollout or max(phase // num_envs, rollout)
         if num_envs * rollout < defaults.least_phase(spec)[0]:
             sizes = {}  # the user's rollouts are too small for these settings
@@ -87,7 +89,7 @@ class PPO(PPOSettings, Agent):
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         steps, minibatches = defaults.least_phase(spec)
-        rollout = self.rollout or max(steps // num_envs, defaults.SHORTEST_ROLLOUT)
+        rollout = self.rollout or max(steps // num_envs, defaults.SHORTEST_ROLLOUT, self._length)
         items = num_envs * -(-rollout // self._length)
         agent = self.with_defaults(
             **defaults.SHORT_RUN,
@@ -102,7 +104,16 @@ class PPO(PPOSettings, Agent):
                 f"The setting minibatches cannot be {agent.minibatches}: {num_envs} environments "
                 f"and a rollout of {rollout} give only {items} samples or sequences."
             )
-        return agent
+        return Agent.resolve(agent, spec, num_envs)
+
+    def idle_settings(self, spec: EnvSpec) -> dict[str, str]:
+        idle = super().idle_settings(spec)
+        if self.rollout and self.rollout < self._length:
+            idle["sequence"] = f"a sequence ends with the rollout, which has {self.rollout} steps"
+        least, most = map(math.exp, LOG_STD_RANGE)
+        if self.initial_std and not least <= self.initial_std <= most:
+            idle["initial_std"] = f"a deviation is kept between {least:.3g} and {most:.2f}"
+        return idle
 
     def batch_size(self, num_envs: int) -> int:
         return super().batch_size(num_envs) // (self.minibatches or 1)
@@ -135,6 +146,8 @@ class PPO(PPOSettings, Agent):
         extras = {"log_prob": self._ratio_terms(gaussian.log_prob(drawn))}
         if self.squash:
             extras |= {"drawn": drawn.continuous, "noise": noise}
+        if isinstance(state, SearchingState) and state.search:
+            extras["halvings"] = jnp.broadcast_to(state.search.halvings, len(noise))
         if with_critic:
             extras["value"] = _expected_return(model, features[1])
         return action, extras, next_memory(features)

@@ -11,7 +11,7 @@ from ..settings import Activation, AgentSettings, Schedule
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(AgentSettings):
     learning_rate: Annotated[NonNegative | Callable[..., Any] | None, SWEEPABLE] = None
-    schedule: Schedule = "linear"
+    schedule: Schedule | None = None
     max_grad_norm: Annotated[Positive | None, SWEEPABLE] = 0.5
     gamma: Annotated[Fraction | None, SWEEPABLE] = None
     hidden: tuple[Count, ...] | None = None

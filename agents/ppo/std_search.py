@@ -15,9 +15,11 @@ import jax.numpy as jnp
 
 from ...utils.axes import Axis, total
 from ...utils.block import Block
+from ...utils.trees import select
 
 _EARLY_PHASES, _MOST_HALVINGS = 10, 4
 _STARVED, _STEADY = 0.02, 0.1  # shares of the steps that have a reward
+_CURRENT = 0.5  # the share of a block that must have been collected with the present deviation
 
 
 class StdSearch(NamedTuple):
@@ -33,10 +35,15 @@ class StdSearch(NamedTuple):
 
     def after(self, block: Block, axis: Axis) -> tuple["StdSearch", jax.Array]:
         """The search after this rollout, and what to add to the logarithm of the deviation."""
-        rewarded, steps = ((block.reward != 0) & block.valid).sum(0), block.valid.sum(0)
+        # Rows can wait in a collector for several phases, and tell nothing of a later deviation.
+        current = block.valid & (
+            (block.extras or {}).get("halvings", self.halvings) == self.halvings
+        )
+        rewarded, steps = ((block.reward != 0) & current).sum(0), current.sum(0)
         # Most lanes must earn, since a few may just have started in a lucky place.
         votes = jnp.where(rewarded > _STEADY * steps, 1, -1)
-        rewarded, steps, votes = total((rewarded.sum(), steps.sum(), votes.sum()), axis)
+        sums = rewarded.sum(), steps.sum(), votes.sum(), block.valid.sum()
+        rewarded, steps, votes, rows = total(sums, axis)
         begins = (self.phases_left > 0) & (rewarded < _STARVED * steps)
         earned = votes >= 0
         halves = begins | (~earned & (self.halvings > 0) & (self.halvings < _MOST_HALVINGS))
@@ -45,5 +52,6 @@ class StdSearch(NamedTuple):
             halvings=jnp.where(halves, self.halvings + 1, 0),
             candidate=earned * self.halvings,
         )
-        kept = ~earned * self.candidate
+        can_tell = steps >= _CURRENT * rows
+        search, kept = select(can_tell, search, self), (can_tell & ~earned) * self.candidate
         return search, math.log(2) * (self.halvings - search.halvings - kept)

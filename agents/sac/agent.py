@@ -23,9 +23,10 @@ from ...utils.specs import EnvSpec, Tree, branch_sizes, has_images
 from ...utils.statistics import observation_metrics
 from ...utils.trees import take
 from ..agent import UNRESOLVED, Agent, Loss, Metrics, State, repeat
+from ..idle import NO_MEMORY
 from ..model import Model
 from ..replay import Replay
-from ..returns import n_step_rewards
+from ..returns import n_step_bonuses, n_step_rewards
 from . import defaults
 from .expectation import expected_q
 from .settings import SACSettings
@@ -42,7 +43,7 @@ class Extra(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class SAC(SACSettings, Agent):
     off_policy = True
-    default_envs = 4
+    usual_envs = 4
 
     @classmethod
     def classic(cls, **settings: Any) -> Self:
@@ -50,6 +51,7 @@ class SAC(SACSettings, Agent):
         published: dict[str, Any] = {
             "learning_rate": 3e-4,
             "schedule": "constant",
+            "preferred_envs": 1,
             "gamma": 0.99,
             "rollout": 1,
             "batch": 256,
@@ -64,11 +66,12 @@ class SAC(SACSettings, Agent):
             "layer_norm": "none",
             "normalize_observations": False,
         }
-        return cls(**published | settings)
+        return cls._from_recipe(published, settings)
 
     def for_accelerator(
         self, spec: EnvSpec, steps: int, num_envs: int | None, most_envs: int
     ) -> tuple[Self, int]:
+        num_envs = num_envs or self.preferred_envs
         if self.updates_per_step is not None:  # the other sizes only suit the ratio chosen here
             return self, num_envs or defaults.FEWEST_ENVS
         envs, sizes = defaults.accelerator_sizes(
@@ -90,6 +93,10 @@ class SAC(SACSettings, Agent):
             capacity=100_000 if has_images(spec) or self.memory else 1_000_000,
         )
         return Agent.resolve(agent, spec, num_envs)
+
+    def idle_settings(self, spec: EnvSpec) -> dict[str, str]:
+        burns_in_vain = self.burn_in and not self.memory
+        return super().idle_settings(spec) | ({"burn_in": NO_MEMORY} if burns_in_vain else {})
 
     def batch_size(self, num_envs: int) -> int:
         return self.batch or 1
@@ -203,11 +210,12 @@ class SAC(SACSettings, Agent):
         before = self.burn_in if self.memory else 0
         learned = slice(before, len(windows.reward) - self.n_step + 1)
         rows = take(windows, slice(before, None))
-        cut = rows.cut
-        if self.n_step > 1 and state.model.layout.branches:
-            cut = jnp.asarray(cut).at[:-1].max(_outgrown(state.model, take(rows, slice(1, None))))
-        discount = self.gamma * rows.discount
-        rewards, factor, last = n_step_rewards(rows.reward, discount, cut, self.n_step)
+        cut, later = rows.cut, take(rows, slice(1, None))
+        later_policy = _policy_in(state.model, later) if self.n_step > 1 else None
+        if later_policy and state.model.layout.branches:
+            cut = jnp.asarray(cut).at[:-1].max(_outgrown(later_policy, later.action))
+        marks = self.gamma * rows.discount, cut, self.n_step
+        rewards, factor, last = n_step_rewards(rows.reward, *marks)
         # Without memory, only the rows that are learned or bootstrapped from need encoding.
         at_last = before + last, jnp.arange(last.shape[1])
         seen = windows if self.memory else take(windows, learned)
@@ -217,9 +225,13 @@ class SAC(SACSettings, Agent):
         load = jnp.roll(windows.cut, 1, axis=0) if self.memory else None
         batch = take(windows, learned)
         weights = shares(batch.valid, axis)
-        noise_key, dropout_key = jax.random.split(key)
-        shape = (2, len(last), last.shape[1] * device_count(axis))
-        noise, next_noise = own_part(draw_noise(state.model.layout, noise_key, shape), axis, 2)
+        noise_key, dropout_key, later_key = jax.random.split(key, 3)
+
+        def draw(key: jax.Array, *shape: int) -> jax.Array:
+            lanes = last.shape[1] * device_count(axis)
+            return own_part(draw_noise(state.model.layout, key, (*shape, lanes)), axis, len(shape))
+
+        noise, next_noise = draw(noise_key, 2, len(last))
 
         def loss(model: Model) -> Loss:
             features, collections = model.training_features(
@@ -232,11 +244,19 @@ class SAC(SACSettings, Agent):
             after = stop_gradient(next_memory(features))
             # With a shared encoder, one pass through its slow copy serves both sides.
             next_features = slow.features(successors, after, load, SIDES)
+            earned = rewards
+            if later_policy and self.n_step_entropy:
+                on_the_way = later_policy
+                if self.memory:  # the unrolled memory is fresher than the stored one
+                    unrolled = take(next_features[0], slice(before, -1))
+                    on_the_way = frozen.distribution(unrolled, later.mask)
+                entropies = _entropy(on_the_way, draw(later_key, len(later.reward)))
+                earned = earned + n_step_bonuses((temperature * entropies).sum(-1), *marks)
             if self.memory:
                 features, next_features = take(features, learned), take(next_features, at_last)
             next_policy = frozen.distribution(next_features[0], windows.next_mask[at_last])
             next_q, next_entropy = _outlook(slow, next_features[1], next_policy, next_noise)
-            target = rewards + factor * (next_q + (temperature * next_entropy).sum(-1))
+            target = earned + factor * (next_q + (temperature * next_entropy).sum(-1))
             taken = one_hot(batch.action.discrete, model.layout.branches)
             q = model.q(features[1], batch.action.continuous, taken)
             critic_loss, critic_metrics = self.critic_loss(q, target)
@@ -301,23 +321,30 @@ def _update_keys(key: jax.Array, index: jax.Array) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, index))
 
 
-def _outgrown(model: Model, rows: Block) -> jax.Array:
+def _policy_in(model: Model, rows: Block) -> Hybrid:
+    (features,) = model.features(rows.observation, rows.memory, sides=("actor",))
+    return model.distribution(features, rows.mask)
+
+
+def _outgrown(policy: Hybrid, action: Action) -> jax.Array:
     """Where [...] replay took a discrete option that the policy has since learned to avoid.
 
     A target stops short of those. Otherwise an option that only the early policy took is blamed
     for that policy's next mistakes, is never tried again, and learning stalls. A soft policy's
     shortfall is the value lost over the temperature, so a row let through costs little.
     """
-    (features,) = model.features(rows.observation, rows.memory, sides=("actor",))
-    return (model.distribution(features, rows.mask).shortfall(rows.action) > 1).any(-1)
+    return (policy.shortfall(action) > 1).any(-1)
 
 
 def _outlook(
     critics: Model, features: Features, policy: Hybrid, noise: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The policy's Q by the lower critic [...], and its entropy [..., temperatures]."""
-    entropy = _per_temperature(policy, policy.sampled_entropy(noise))
-    return expected_q(critics, features, policy, policy.sample(noise)), entropy
+    return expected_q(critics, features, policy, policy.sample(noise)), _entropy(policy, noise)
+
+
+def _entropy(policy: Hybrid, noise: jax.Array) -> jax.Array:
+    return _per_temperature(policy, policy.sampled_entropy(noise))
 
 
 def _per_temperature(policy: Hybrid, parts: jax.Array) -> jax.Array:

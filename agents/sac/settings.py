@@ -13,7 +13,7 @@ from ..settings import Activation, AgentSettings, Schedule
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(AgentSettings):
     learning_rate: Annotated[NonNegative | Callable[..., Any] | None, SWEEPABLE] = None
-    schedule: Schedule = "linear"
+    schedule: Schedule | None = None
     hidden: tuple[Count, ...] | None = None
     activation: Activation | Callable[..., Any] | None = "relu"
     batch: Count | None = None
@@ -29,6 +29,9 @@ class SACSettings(AgentSettings):
     n_step: Count | None = None
     """Rewards that a target sums before it bootstraps. By default 3, but 1 for three or more
     continuous dimensions with no branches, images or memory."""
+    n_step_entropy: bool = True
+    """Count the policy's entropy at every state within a target, as the soft return does, and
+    not only at its last."""
     burn_in: Whole = 8
     """With memory: steps that only warm up the state before each replayed sequence."""
     tau: Annotated[Fraction, SWEEPABLE] = 0.02

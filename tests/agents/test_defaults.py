@@ -1,5 +1,6 @@
 """The sizes that the agents choose from the device, the spec and the budget."""
 
+import dataclasses
 import math
 
 import pytest
@@ -62,6 +63,16 @@ def test_a_users_settings_stand_and_recorded_ones_do_not_move(spec, steps):
         recorded, num_envs = sized(kind(), spec, steps)
         assert sized(recorded, spec, 1000 * steps, num_envs) == (recorded, num_envs)
         assert sized(kind.classic(), spec, steps)[0].hidden == kind.classic().hidden
+
+
+@pytest.mark.parametrize("kind", [PPO, SAC])
+def test_a_classic_agent_has_one_environment_unless_given_more(kind, platform):
+    agent = dataclasses.replace(kind.classic(), gamma=0.9).with_defaults(critic_hidden=(4,))
+    lanes = matinee.make_env(Toil())
+    for given_envs, expected in [(None, 1), (8, 8)]:
+        settings = RunSettings(steps=10**8, num_envs=given_envs)
+        assert size_compiled(agent, lanes, settings)[2] == expected
+    assert (agent.default_envs, PPO().default_envs, SAC().default_envs) == (1, 16, 4)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,18 @@ def test_the_search_keeps_what_earns_steadily_and_otherwise_goes_back():
     assert not any(halvings(*[always] * 10, nothing))
 
 
+def test_the_search_waits_for_rows_of_the_present_deviation():
+    def after(search, collected_with):
+        rows = np.ones((4, 1))
+        block = Block(*[None] * 12)._replace(reward=rows, valid=rows > 0)
+        return search.after(block._replace(extras={"halvings": np.c_[collected_with]}), None)
+
+    # Two halvings earned, and the first deviation is being tried again.
+    retrying = StdSearch(*jnp.int32([0, 0, 2]))
+    assert after(retrying, [2, 2, 2, 0]) == (retrying, 0)
+    assert after(retrying, [2, 0, 0, 0]) == ((0, 0, 0), 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("squash", [False, True])
 def test_a_deviation_that_is_too_wide_does_not_mean_no_return(squash):

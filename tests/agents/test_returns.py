@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from matinee.agents import generalized_advantages, n_step_rewards
+from matinee.agents.returns import n_step_bonuses
 
 STEPS = 7
 
@@ -51,3 +52,14 @@ def test_n_step_targets_equal_the_recursion(seed, n):
     total, factor, last = jax.jit(n_step_rewards, static_argnums=3)(reward, discount, cut, n)
     expected = [target(t, n) for t in range(STEPS - n + 1)]
     np.testing.assert_allclose(total + factor * next_value[last], expected, atol=1e-5)
+
+
+@given(st.integers(0, 10_000), st.integers(2, 4))
+def test_a_bonus_is_paid_at_every_row_that_a_target_passes_through(seed, n):
+    _, discount, cut, _, bonus, _ = marks(seed)
+
+    def gain(t, left):
+        return 0 if cut[t] or left == 1 else discount[t] * (bonus[t + 1] + gain(t + 1, left - 1))
+
+    result = jax.jit(n_step_bonuses, static_argnums=3)(bonus[1:], discount, cut, n)
+    np.testing.assert_allclose(result, [gain(t, n) for t in range(STEPS - n + 1)], atol=1e-5)

@@ -129,6 +129,9 @@ def test_the_sac_target_uses_the_next_mask():
     state, block = first_block(loop)
     only = np.array([[[0, 1, 0, 0, 1]]] * 2, bool)
     block = block._replace(next_mask=only, cut=np.zeros((2, 1), bool), discount=np.ones((2, 1)))
+    block = block._replace(
+        mask=only, action=block.action._replace(discrete=np.int32([[[1, 2]]] * 2))
+    )
     model, gamma = state.model, loop.agent.gamma
     successor = model.features(take(block.next_observation, 1), jnp.zeros((1, 0)))[1]
     q = model.q(successor, jnp.zeros((1, 0)), only[1].astype(float)).min()
@@ -167,6 +170,32 @@ def test_a_sac_target_stops_before_an_option_that_the_policy_avoids(memory):
         action = block.action._replace(discrete=np.int32(options)[:, None])
         target = update(state, block._replace(action=action), KEY)[1]["target"]
         assert target == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_sac_target_is_the_soft_return(memory):
+    sizes = {"hidden": (), "memory_size": 2, "burn_in": 1, "sequence": 1, "capacity": 16}
+    agent = Reporting(n_step=3, gamma=0.5, initial_temperature=2.0, memory=memory, **sizes)
+    before = int(bool(memory))
+    loop = Loop(dataclasses.replace(agent, rollout=before + 3), Choices(), num_envs=1)
+    state, block = first_block(loop)
+    # Every value is 0, and the policy is uniform over the 2, 3 and then 6 actions that are legal.
+    blank = jax.tree.map(np.zeros_like, state.model.params)
+    blank["log_temperature"] = state.model.params["log_temperature"]
+    state = loop.agent.adopt(state, state.model.with_params(blank))
+    masks = [[1, 0, 1, 0, 0]] * (before + 1) + [[1, 1, 1, 0, 0], [1, 0, 1, 1, 1], [1, 1, 1, 1, 1]]
+    masks, zero = np.array(masks, bool)[:, None], np.zeros_like(block.reward)
+    action = jax.tree.map(np.zeros_like, block.action)
+    block = block._replace(mask=masks[:-1], next_mask=masks[1:], action=action, reward=zero)
+    terms, update = 2 * np.log([2, 3, 6]) * [1 / 2, 1 / 4, 1 / 8], jax.jit(loop.agent.update)
+    for row, ends, counted in [(2, False, 3), (1, False, 2), (1, True, 1), (0, False, 1)]:
+        cut = np.arange(len(zero))[:, None] == before + row
+        windows = block._replace(cut=cut, discount=np.float32(~(cut & ends)))
+        assert update(state, windows, KEY)[1]["target"] == pytest.approx(terms[:counted].sum())
+    if not memory:
+        plain = dataclasses.replace(loop.agent, n_step_entropy=False)
+        windows = block._replace(cut=zero > 0, discount=zero + 1)
+        assert jax.jit(plain.update)(state, windows, KEY)[1]["target"] == pytest.approx(terms[-1])
 
 
 def test_ppo_collects_longer_rollouts_for_arguments():

@@ -54,6 +54,17 @@ def test_categories_are_one_hot_and_reals_pass_unchanged():
     assert features.tolist() == [[0.5, 0, 1, 1, 0, 0, 1, 0, 1, 0]]
 
 
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_stacked_frames_are_joined_along_their_channels(channels_first):
+    frames = np.random.default_rng(0).integers(256, size=(2, 4, 40, 44, 3), dtype=np.uint8)
+    stack = np.moveaxis(frames, -1, 2) if channels_first else frames
+    spec = Image(stack.shape[1:], channels_first=channels_first)
+    seen = ObservationEncoder(spec, Calling(lambda x: x)).apply({}, stack)
+    joined = np.concatenate([frames[:, index] for index in range(4)], axis=-1)
+    np.testing.assert_allclose(seen, joined.reshape(2, -1) / 255, rtol=1e-6)
+    assert shapes(None, spec) == shapes("nature", Image((40, 44, 12)))
+
+
 @settings(max_examples=8)
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(-3, 3)), min_size=1, max_size=5))
 def test_each_branch_gets_its_own_code(branches):
