@@ -6,25 +6,32 @@ import dataclasses
 import importlib
 import inspect
 import itertools
+import re
 import textwrap
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..utils.errors import MatineeError, unknown
+from ..utils.errors import MatineeError, brief, unknown
+from ..utils.names import plain
 from ..utils.settings import hints
+from ..utils.words import Bare, kinds, meaning
 from .program import COMMANDS
+
+_LONGEST_VALUE = 64 * 1024
+_DASHES = "\N{EN DASH}\N{EM DASH}"  # what word processors make of --
 
 
 class Parser(argparse.ArgumentParser):
     """Flags that were not given are absent from the result, so that they override nothing."""
 
     def __init__(self, command: str, **options: Any) -> None:
-        options |= {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+        options.setdefault("allow_abbrev", False)
+        options["argument_default"] = argparse.SUPPRESS
         summary = COMMANDS[command]
         super().__init__(f"matinee {command}", description=f"{summary.capitalize()}.", **options)
-        self._flags: list[str] = []
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse takes -1e-3 for a flag
 
     def add_settings(self, title: str, kind: type, names: Collection[str] | None = None) -> None:
         group, docs = self.add_argument_group(title), field_docs(kind)
@@ -35,7 +42,6 @@ class Parser(argparse.ArgumentParser):
             is_open = field.default in (None, dataclasses.MISSING, ()) or names is not None
             text = docs.get(field.name, "") + ("" if is_open else f" Default: {field.default}.")
             group.add_argument(flag, help=text.replace("%", "%%"), **_how_to_read(hint))
-            self._flags.append(flag)
 
     def add_agent_flag(self) -> None:
         self.add_argument(
@@ -49,18 +55,42 @@ class Parser(argparse.ArgumentParser):
         self, arguments: Sequence[str], misplaced: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
         """The flags by name. `misplaced` says why some settings are not flags here."""
-        given, rest = self.parse_known_intermixed_args(arguments)
-        if rest and rest[0].startswith("--") and self._flags:
-            flag = rest[0].partition("=")[0]
-            if reason := (misplaced or {}).get(name := flag[2:].replace("-", "_")):
-                raise MatineeError(f"{name} {reason}.")
-            raise unknown("flag", flag, self._flags)
+        given, rest = self.parse_known_intermixed_args(self._respelled(arguments))
+        for word in rest:
+            if re.match("--?[A-Za-z]", flag := word.partition("=")[0]):
+                name = plain(flag)
+                if reason := (misplaced or {}).get(name):
+                    raise MatineeError(f"{name} {reason}.")
+                flags = [x for x in self._option_string_actions if x not in ("-h", "--help")]
+                raise unknown("flag", flag, flags)
         if rest:
-            self.error(f"{rest[0]!r} is not expected")
+            self.error(f"{brief(rest[0])} is not expected")
         return vars(given)
 
     def error(self, message: str) -> NoReturn:
-        raise MatineeError(f"{message}. See `{self.prog} --help`.")
+        raise MatineeError(f"{message[:500]}. See `{self.prog} --help`.")
+
+    def _respelled(self, arguments: Sequence[str]) -> list[str]:
+        """--num_envs as --num-envs, and --residual false as --no-residual."""
+        words: list[str] = []
+        for argument in arguments:
+            name, equals, text = re.sub(f"^[{_DASHES}]", "--", argument).partition("=")
+            flag = name.replace("_", "-")
+            if words and (switch := self._switched(words[-1], argument)):
+                words[-1] = switch
+            elif flag in self._option_string_actions:
+                words.append(self._switched(flag, text) or flag + equals + text)
+            else:
+                words.append(argument)
+        return words
+
+    def _switched(self, flag: str, word: str) -> str | None:
+        """Which of a switch's two flags is meant, if `word` is true or false."""
+        action = self._option_string_actions.get(flag)
+        if not isinstance(action, argparse.BooleanOptionalAction):
+            return None
+        (opposite,) = set(action.option_strings) - {flag}
+        return {True: flag, False: opposite}.get(meaning(Bare(word), bool, flag))
 
 
 def field_docs(kind: type) -> dict[str, str]:
@@ -84,54 +114,69 @@ def import_object(name: str) -> Any:
         raise MatineeError(f"Cannot find the agent {name}: {error}.") from error
 
 
-class _Items(argparse.Action):
+class _Value(argparse.Action):
+    """It means what it would in a config file. `const` is the setting's type."""
+
+    def __call__(self, _: Any, namespace: Any, words: Any, __: Any = None) -> None:
+        typed = self.gather(words)
+        value = meaning(typed, self.const, self.dest)
+        if isinstance(value, dict):
+            value = vars(namespace).get(self.dest, {}) | value
+        setattr(namespace, self.dest, value)
+
+    def gather(self, words: Any) -> Any:
+        return self.parse(words)
+
+    def parse(self, text: str) -> Any:
+        if not text.startswith(tuple("[{\"'\u201c\u2018")):
+            return Bare(text.strip())
+        from ..utils.yaml_text import parse
+
+        if len(text) > _LONGEST_VALUE:
+            raise MatineeError(f"{self.dest} has more than {_LONGEST_VALUE:,} characters.")
+        try:
+            return parse(text, self.option_strings[0])
+        except MatineeError as error:
+            raise MatineeError(f"Cannot read the value {brief(text)}. {error}") from None
+
+
+class _Items(_Value):
     """64 64, 64,64 or [64, 64]."""
 
-    def __call__(self, _: Any, namespace: Any, words: Any, __: Any = None) -> None:
-        text = ", ".join(word.strip(",") for word in words)
-        items = _value(text if text.startswith("[") else f"[{text}]")
-        setattr(namespace, self.dest, [str(x) for x in items] if self.const is str else items)
+    def gather(self, words: Any) -> Any:
+        text = ",".join(words).strip("(),")
+        if text.startswith("["):
+            return self.parse(re.sub(",+", ", ", text))
+        items = [self.parse(item.strip()) for item in text.split(",") if item.strip()]
+        return items[0] if len(items) == 1 else items
 
 
-class _Pairs(argparse.Action):
+class _Pairs(_Value):
     """a=1 b=2, or {a: 1, b: 2}."""
 
-    def __call__(self, _: Any, namespace: Any, words: Any, __: Any = None) -> None:
-        pairs = vars(namespace).setdefault(self.dest, {})
+    def gather(self, words: Any) -> Any:
+        pairs: dict[str, Any] = {}
         for word in words:
             key, equals, text = word.partition("=")
-            if word.startswith("{") and isinstance(mapping := _value(word), dict):
+            if word.startswith("{") and isinstance(mapping := self.parse(word), dict):
                 pairs |= mapping
-            elif not equals:
-                raise MatineeError(f"{self.option_strings[0]} takes KEY=VALUE, not {word!r}.")
-            elif self.const is tuple:
-                pairs[key] = _value(f"[{text.strip('[]')}]")
+            elif equals and key.strip():
+                pairs[key.strip()] = self.parse(text)
             else:
-                pairs[key] = _value(text) if self.const is Any else text
+                raise MatineeError(f"{self.option_strings[0]} takes KEY=VALUE, not {brief(word)}.")
+        return pairs
 
 
 def _how_to_read(hint: Any) -> dict[str, Any]:
     if hint is bool:
         return {"action": argparse.BooleanOptionalAction}
-    for part in (hint, *typing.get_args(hint)):
-        origin, inner = typing.get_origin(part), typing.get_args(part)
-        if origin is tuple:
-            return {"action": _Items, "nargs": "*", "const": inner[0], "metavar": "X"}
-        if origin is dict:
-            value = typing.get_origin(inner[1]) or inner[1]
-            return {"action": _Pairs, "nargs": "*", "const": value, "metavar": "KEY=X"}
-        if origin is typing.Literal:
-            return {"metavar": "|".join(inner)}
-        if part in (Path, str):
-            return {"metavar": "DIR" if part is Path else "TEXT"}
-    return {"type": _value, "metavar": "X"}
-
-
-def _value(text: str) -> Any:
-    """A flag's value means what it would in a config file."""
-    from ruamel.yaml import YAML, YAMLError
-
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:
-        raise MatineeError(f"Cannot read the value {text!r}: {error}") from error
+    allowed = kinds(hint)
+    if tuple in allowed:
+        return {"action": _Items, "nargs": "*", "const": hint, "metavar": "X"}
+    if dict in allowed:
+        return {"action": _Pairs, "nargs": "*", "const": hint, "metavar": "KEY=X"}
+    if typing.Literal in allowed:
+        return {"metavar": "|".join(allowed[typing.Literal])}
+    if Path in allowed or str in allowed:
+        return {"metavar": "DIR" if Path in allowed else "TEXT"}
+    return {"action": _Value, "const": hint, "metavar": "X"}

@@ -1,9 +1,14 @@
 """The error for a user's mistake, and the phrases that its messages share."""
 
-import difflib
 import importlib
+import reprlib
+import textwrap
 from collections.abc import Iterable
 from types import ModuleType
+
+from .names import meant, our_name
+
+_LONGEST_VALUE, _LONGEST_LIST = 120, 1200  # in characters
 
 
 class MatineeError(Exception):
@@ -11,11 +16,25 @@ class MatineeError(Exception):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> MatineeError:
-    """The error for a name that is not among `known`, with the nearest one suggested."""
+    """The error for a name that is not among `known`, with the one that was meant suggested."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
-    return MatineeError(f"Unknown {kind} {name!r}. {hint}")
+    if nearest := meant(str(name), choices):
+        hint = f"Did you mean {nearest!r}?"
+    elif kind in ("setting", "flag") and (ours := our_name(str(name))):
+        hint = f"In matinee that is {ours}, which cannot be given here."
+    else:
+        hint = f"Choose from: {textwrap.shorten(', '.join(choices), _LONGEST_LIST)}."
+    return MatineeError(f"Unknown {kind} {brief(name)}. {hint}")
+
+
+def brief(value: object) -> str:
+    """The value as Python writes it, cut short enough for a message."""
+    if isinstance(value, int) and abs(value) > 10**_LONGEST_VALUE:
+        return f"a number of {value.bit_length():,} bits"
+    writer = reprlib.Repr()
+    writer.maxlevel, writer.maxstring, writer.maxother = 3, _LONGEST_VALUE, _LONGEST_VALUE
+    text = writer.repr(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 
 def require(module: str, extra: str) -> ModuleType:

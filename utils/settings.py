@@ -6,12 +6,23 @@ import typing
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from annotated_types import Ge, Gt, Interval
+from annotated_types import Ge, Gt, Interval, MaxLen
 
-from .errors import MatineeError, unknown
+from .errors import MatineeError, brief, unknown
+from .words import converted
 
-Count = Annotated[int, Ge(1)]
-Whole = Annotated[int, Ge(0)]
+# Compiled programs count in 32 bits.
+MOST_COUNT = 2**31 - 1
+Count = Annotated[int, Interval(ge=1, le=MOST_COUNT)]
+Whole = Annotated[int, Interval(ge=0, le=MOST_COUNT)]
+# Steps are counted in Python, and a float64 holds this many exactly.
+MOST_STEPS = 10**15
+Steps = Annotated[int, Interval(ge=1, le=MOST_STEPS)]
+# These are far beyond any use, and keep a slip of the finger from filling the machine.
+Size = Annotated[int, Interval(ge=1, le=2**16)]
+Rows = Annotated[int, Interval(ge=1, le=2**24)]
+MOST_LAYERS = 256
+Widths = Annotated[tuple[Size, ...], MaxLen(MOST_LAYERS)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
@@ -52,25 +63,18 @@ def check(name: str, value: Any, hint: Any) -> Any:
     """`value` converted to the type `hint`, or an error that names the setting and its range."""
     import pydantic
 
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
-        value = value.tolist()
-    if isinstance(value, str) and value in ("none", "None") and _allows_none(hint):
-        return None
     try:
-        result = _adapter(hint).validate_python(value)
+        value = converted(value, hint)
+        return _adapter(hint).validate_python(value)
     except pydantic.ValidationError as error:
         problems = error.errors()
         out_of_range = [p for p in problems if _RANGE_WORDS.keys() & p.get("ctx", {})]
         reason = (out_of_range or problems)[0]["msg"].replace("Input", "it", 1)
-        limits = " and ".join(_limits(hint))
-        span = f" Its range: {limits}." if limits else ""
-        raise MatineeError(f"The setting {name} cannot be {value!r}: {reason}.{span}") from None
-    pairs = (
-        zip(value, result, strict=True) if isinstance(value, list | tuple) else [(value, result)]
-    )
-    if any(isinstance(given, bool) and not isinstance(read, bool) for given, read in pairs):
-        raise MatineeError(f"The setting {name} cannot be {value!r}: it should be a number.")
-    return result
+    except ValueError as error:
+        reason = str(error)
+    limits = " and ".join(_limits(hint))
+    span = f" Its range: {limits}." if limits else ""
+    raise MatineeError(f"The setting {name} cannot be {brief(value)}: {reason}.{span}")
 
 
 @functools.cache
@@ -81,17 +85,9 @@ def _adapter(hint: Any) -> Any:
     return pydantic.TypeAdapter(hint, config=config)
 
 
-def _allows_none(hint: Any) -> bool:
-    return hint in (Any, type(None)) or any(map(_allows_none, _alternatives(hint)))
-
-
-def _alternatives(hint: Any) -> tuple[Any, ...]:
-    return () if typing.get_origin(hint) in (dict, tuple) else typing.get_args(hint)
-
-
 def _limits(hint: Any) -> list[str]:
     own = [
-        f"{words} {getattr(hint, bound)}"
+        f"{words} {getattr(hint, bound):,}"
         for bound, words in _RANGE_WORDS.items()
         if getattr(hint, bound, None) is not None
     ]

@@ -1,44 +1,57 @@
 """Reading a configuration file. Whatever cannot be honoured is refused here, by name."""
 
+import contextlib
 import dataclasses
 import logging
 import random
 from pathlib import Path
 from typing import Any
 
-from ...utils.errors import MatineeError, unknown
-from ...utils.yaml_files import as_yaml, read_yaml
+from ...utils.errors import MatineeError, brief, unknown
+from ...utils.names import meant
+from ...utils.settings import MOST_COUNT, hints
+from ...utils.words import is_nothing
+from ...utils.yaml_files import as_yaml, read_as_typed, read_yaml
 from .parameters import read_curriculum
 from .reading import mapping, merged, read
-from .sections import HYPERPARAMETERS, Behavior, Config
+from .sections import HOMES, HYPERPARAMETERS, Behavior, CheckpointSettings, Config
 
 log = logging.getLogger(__name__)
 
+CONFIGURATION = "configuration.yaml"
 # What ML-Agents has and matinee has not, by where a behaviour asks for it.
 _MISSING_TRAINERS = ("poca",)
 _MISSING_SECTIONS = ("self_play", "behavioral_cloning")
 _MISSING_SIGNALS = ("gail", "curiosity", "rnd")
 _RANDOM_SEEDS = 10_000
+_SCHEDULES = ("beta_schedule", "epsilon_schedule")
 
 
 def read_config(path: Path | None, flags: dict[str, Any]) -> Config:
     """`flags` has the file's structure and overrides it. It may also say `deterministic`."""
     flags = dict(flags)
     forced = {"network_settings": {"deterministic": True}} if flags.pop("deterministic", 0) else {}
-    content = read_yaml(path) if path else {"default_settings": {}}
+    content = read_as_typed(path, last_wins=True) if path else {"default_settings": {}}
     if not content:
         raise MatineeError(f"{path} is empty. For default PPO, give no file at all.")
-    config = read(Config, merged(content, {key: x for key, x in flags.items() if x}))
+    content = merged(content, {key: x for key, x in flags.items() if x})
+    _check_layout(content)
+    config = read(Config, content)
+    start = _one_start(config, flags.get("checkpoint_settings", {}))
+    shared = mapping(config.default_settings, "default_settings")
+    defaults = None
+    if config.default_settings is not None or not config.behaviors:
+        defaults = _read_behavior(merged(shared, forced), "default_settings")
+    keeps_own_schedules = start.resume and _has_open_schedules(start)
 
     def behavior(own: Any, where: str) -> Behavior:
-        shared = mapping(config.default_settings, "default_settings")
-        return _read_behavior(merged(merged(shared, mapping(own, where)), forced), where)
+        result = _read_behavior(merged(merged(shared, mapping(own, where)), forced), where)
+        return result if keeps_own_schedules else _scheduled(result, defaults)
 
-    has_defaults = config.default_settings is not None or not config.behaviors
     seed = config.env_settings.seed
     config = dataclasses.replace(
         config,
-        default_settings=behavior({}, "default_settings") if has_defaults else None,
+        default_settings=defaults if keeps_own_schedules else defaults and _scheduled(defaults),
         behaviors={name: behavior(x, f"behaviors.{name}") for name, x in config.behaviors.items()},
         environment_parameters={
             name: read_curriculum(x, f"environment_parameters.{name}")
@@ -47,7 +60,7 @@ def read_config(path: Path | None, flags: dict[str, Any]) -> Config:
         env_settings=dataclasses.replace(
             config.env_settings, seed=random.randrange(_RANDOM_SEEDS) if seed < 0 else seed
         ),
-        checkpoint_settings=_one_start(config, flags.get("checkpoint_settings", {})),
+        checkpoint_settings=start,
     )
     for parameter in config.environment_parameters.values():
         for lesson in parameter.curriculum[:-1]:
@@ -69,11 +82,51 @@ def describe(config: Config) -> str:
     return as_yaml(dataclasses.asdict(config))
 
 
+def _check_layout(content: dict[str, Any]) -> None:
+    """Name the cause where a behaviour's keys stand outside `behaviors`."""
+    for name, section in content.items():
+        if name in hints(Config) or not isinstance(section, dict):
+            continue
+        if name in HOMES:
+            raise MatineeError(f"Indent {name} under `behaviors:` and a behaviour's name.")
+        if name != "default" and meant(name, hints(Config)):
+            continue
+        if section.keys() & {"trainer_type", "hyperparameters", "network_settings"}:
+            raise MatineeError(f"Indent the behaviour {brief(name)} under a line `behaviors:`.")
+        if section.keys() & {"trainer", *HOMES}:
+            raise MatineeError(
+                f"{brief(name)} has the old layout, from before ML-Agents Release 3, which "
+                "mlagents-learn no longer reads either. Put each behaviour under `behaviors:`, "
+                "with trainer_type, hyperparameters and network_settings, or let "
+                "`python -m mlagents.trainers.upgrade_config OLD.yaml NEW.yaml` do so."
+            )
+
+
+def _scheduled(behavior: Behavior, defaults: Behavior | None = None) -> Behavior:
+    """Open schedules follow the learning rate's. ML-Agents settles that in the defaults first."""
+    own = behavior.hyperparameters
+    if behavior.trainer_type != "ppo":
+        return behavior
+    leader = defaults if defaults and defaults.trainer_type == "ppo" else behavior
+    schedule = leader.hyperparameters.learning_rate_schedule
+    filled = {name: getattr(own, name) or schedule for name in _SCHEDULES}
+    return dataclasses.replace(behavior, hyperparameters=dataclasses.replace(own, **filled))
+
+
+def _has_open_schedules(start: CheckpointSettings) -> bool:
+    """Whether the run began with schedules that follow each behaviour's own learning rate."""
+    with contextlib.suppress(MatineeError, LookupError, TypeError):
+        stored = read_yaml(Path(start.results_dir, start.run_id, CONFIGURATION))
+        return None in (stored["default_settings"]["hyperparameters"][x] for x in _SCHEDULES)
+    return False
+
+
 def _read_behavior(content: dict[str, Any], path: str) -> Behavior:
-    trainer = str(content.get("trainer_type") or Behavior.trainer_type)
+    given = content.get("trainer_type")
+    trainer = Behavior.trainer_type if is_nothing(given) else str(given).lower()
     signals = mapping(content.get("reward_signals"), f"{path}.reward_signals")
     missing = [f"trainer_type {trainer}"] if trainer in _MISSING_TRAINERS else []
-    missing += [key for key in _MISSING_SECTIONS if content.pop(key, None) is not None]
+    missing += [key for key in _MISSING_SECTIONS if not is_nothing(content.pop(key, None))]
     missing += [f"the reward signal {key}" for key in _MISSING_SIGNALS if key in signals]
     if missing:
         raise MatineeError(
@@ -89,7 +142,9 @@ def _read_behavior(content: dict[str, Any], path: str) -> Behavior:
         own: Any = read(HYPERPARAMETERS[trainer], content.get("hyperparameters"), where)
     except MatineeError as error:
         raise MatineeError(f"{error} Its trainer_type is {trainer}.") from None
-    behavior = dataclasses.replace(read(Behavior, content, path), hyperparameters=own)
+    behavior = read(Behavior, content | {"trainer_type": trainer, "hyperparameters": own}, path)
+    if behavior.even_checkpoints and behavior.keep_checkpoints == MOST_COUNT:
+        raise MatineeError(f"In {path}, even_checkpoints needs a number of keep_checkpoints.")
     memory = behavior.network_settings.memory
     if memory and memory.sequence_length > own.batch_size:
         raise MatineeError(

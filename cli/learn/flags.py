@@ -1,6 +1,7 @@
 """The flags of mlagents-learn, as values that override the configuration file."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _SWITCHES = {
 
 def read_flags(arguments: list[str]) -> tuple[Path | None, dict[str, Any]]:
     """The file's path, and the given flags in the file's own structure."""
-    parser = Parser("learn", usage="%(prog)s [CONFIG.yaml] [flags]")
+    parser = Parser("learn", usage="%(prog)s [CONFIG.yaml] [flags]", allow_abbrev=True)
     parser.add_argument("config", nargs="?", default=None, metavar="CONFIG.yaml")
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
@@ -43,7 +44,8 @@ def read_flags(arguments: list[str]) -> tuple[Path | None, dict[str, Any]]:
             flag = _RENAMED.get(field.name, field.name).replace("_", "-")
             group.add_argument(f"--{flag}", dest=f"{section}.{field.name}", **how)
 
-    end = arguments.index("--env-args") if "--env-args" in arguments else len(arguments)
+    ends = (n for n, word in enumerate(arguments) if re.fullmatch("--env[-_]a(r|rg|rgs)?", word))
+    end = next(ends, len(arguments))
     given = parser.read(arguments[:end])
     if arguments[end:]:
         given["env_settings.env_args"] = arguments[end + 1 :]

@@ -3,29 +3,30 @@
 import collections
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...envs.unity.settings import Gaussian, MultiRange, Parameter, Uniform
 from ...utils.errors import MatineeError, unknown
-from ...utils.settings import check
-from .reading import read
-from .sections import Criteria, Curriculum, Lesson
+from ...utils.words import meaning
+from .reading import read, read_keys, read_value
+from .sections import Criteria, Curriculum, Lenient, Lesson
 
 log = logging.getLogger(__name__)
 
 # For each sampler_type: what makes it, and each key's own name and default.
 _SAMPLERS: dict[str, tuple[Any, dict[str, tuple[str, Any]]]] = {
-    "constant": (lambda value, seed: check("value", value, float), {"value": ("value", 0.0)}),
+    "constant": (lambda value, seed: value, {"value": ("value", 0.0)}),
     "uniform": (Uniform, {"min_value": ("low", 0.0), "max_value": ("high", 1.0)}),
     "gaussian": (Gaussian, {"mean": ("mean", 1.0), "st_dev": ("std", 1.0)}),
     "multirangeuniform": (MultiRange, {"intervals": ("intervals", [[0.0, 1.0]])}),
 }
+_KEY_TYPES = {"seed": int, "intervals": tuple[tuple[float, float], ...]}
 _SMOOTHING = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sampler:
+class _Sampler(Lenient):
     sampler_type: str
     sampler_parameters: dict[str, Any]
 
@@ -33,36 +34,49 @@ class _Sampler:
 def read_curriculum(content: Any, path: str) -> Curriculum:
     """A plain number or sampler is a curriculum of one lesson."""
     if not (isinstance(content, Mapping) and "curriculum" in content):
-        parameter(content, path)
-        return Curriculum(curriculum=(Lesson(value=content),))
-    result = read(Curriculum, content, path)
-    if not result.curriculum:
+        return Curriculum(curriculum=(Lesson(value=_read_value(content, path)),))
+    given, lessons = read(Curriculum, content, path).curriculum, []
+    if not given:
         raise MatineeError(f"{path}.curriculum has no lessons.")
-    for number, lesson in enumerate(result.curriculum):
+    for number, lesson in enumerate(given):
         where, criteria = f"{path}.curriculum[{number}]", lesson.completion_criteria
-        parameter(lesson.value, f"{where}.value")
-        if criteria is None and number + 1 < len(result.curriculum):
+        lessons.append(replace(lesson, value=_read_value(lesson.value, f"{where}.value")))
+        is_last = number + 1 == len(given)
+        if criteria is None and not is_last:
             raise MatineeError(f"{where} needs completion_criteria, as it is not the last lesson.")
         if criteria and criteria.measure == "progress" and not 0 <= criteria.threshold <= 1:
             raise MatineeError(f"{where} measures progress, so its threshold must be from 0 to 1.")
-    return result
+        if criteria and is_last:
+            log.warning("%s is the last lesson, so its completion_criteria are ignored.", where)
+    return Curriculum(curriculum=tuple(lessons))
 
 
-def parameter(value: Any, path: str = "") -> Parameter:
+def parameter(value: Any) -> Parameter:
     """What the game is sent for a lesson's value."""
     if not isinstance(value, Mapping):
-        return check(path, value, float)
-    sampler = read(_Sampler, value, path)
-    if sampler.sampler_type not in _SAMPLERS:
-        raise unknown(f"sampler_type in {path}:", sampler.sampler_type, _SAMPLERS)
-    (make, keys), given = _SAMPLERS[sampler.sampler_type], sampler.sampler_parameters
-    for key in given.keys() - {*keys, "seed"}:
-        raise unknown(f"key in {path}.sampler_parameters:", key, [*keys, "seed"])
+        return value
+    (make, keys), given = _SAMPLERS[value["sampler_type"]], value["sampler_parameters"]
     arguments = {name: given.get(key, default) for key, (name, default) in keys.items()}
+    return make(**arguments, seed=None if given.get("seed") == -1 else given.get("seed"))
+
+
+def _read_value(content: Any, path: str) -> Any:
+    """A number, or a sampler in the file's own form."""
+    if not isinstance(content, Mapping):
+        if isinstance(truth := meaning(content, bool, path), bool):  # ML-Agents sends 1 or 0
+            return float(truth)
+        return read_value(float, content, path)
+    sampler, where = read(_Sampler, content, path), f"{path}.sampler_parameters"
+    if (kind := sampler.sampler_type.lower()) not in _SAMPLERS:
+        raise unknown(f"sampler_type in {path}:", sampler.sampler_type, _SAMPLERS)
+    known = {key: _KEY_TYPES.get(key, float) for key in (*_SAMPLERS[kind][1], "seed")}
+    given = read_keys(known, sampler.sampler_parameters, where)
+    value = {"sampler_type": kind, "sampler_parameters": given}
     try:
-        return make(**arguments, seed=None if given.get("seed") == -1 else given.get("seed"))
+        parameter(value)
     except MatineeError as error:
         raise MatineeError(f"In {path}: {error}") from None
+    return value
 
 
 class Lessons:

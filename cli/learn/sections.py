@@ -3,15 +3,33 @@
 Free of JAX, so that `--help` is quick.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Interval, MultipleOf
 
-from ...utils.settings import Count, Fraction, NonNegative, Positive, Whole
+from ...utils.settings import (
+    MOST_COUNT,
+    MOST_LAYERS,
+    MOST_STEPS,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rows,
+    Size,
+    Whole,
+)
 
 Schedule = Literal["constant", "linear"]
-Limit = Annotated[int, Ge(-1)]
+Limit = Annotated[int, Interval(ge=-1, lt=2**31)]
+Int32 = Annotated[int, Interval(ge=-(2**31), lt=2**31)]
+# People write any huge number for "never", and it is cut to the most that a run can count.
+Unbounded = Annotated[int, Ge(1)]
+
+
+class Lenient:
+    """Marks a section in which ML-Agents ignores the keys that it does not know."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +60,13 @@ class EnvSettings:
     """Pass the rest of the line to the build."""
     base_port: Annotated[int, Interval(ge=0, le=65535)] = 5005
     """The first build's port; 0 picks free ones."""
-    num_envs: Count = 1
+    num_envs: Annotated[int, Interval(ge=1, le=4096)] = 1
     """Copies of the build."""
     num_areas: Count = 1
     """Copies of the training area in each."""
     seed: Annotated[int, Interval(ge=-1, lt=2**31)] = -1
     """Decides all of the trainer's randomness; -1 picks one."""
-    timeout_wait: Positive = 60
+    timeout_wait: Annotated[float, Interval(gt=0, le=10**9)] = 60
     """Seconds to wait for a game."""
     max_lifetime_restarts: Limit = 10
     """Restarts of each crashed build; -1 for no limit."""
@@ -64,13 +82,13 @@ class EngineSettings:
     """Of a build's window, in pixels."""
     height: Count = 84
     """Likewise."""
-    quality_level: int = 5
+    quality_level: Int32 = 5
     """Unity's quality level."""
     time_scale: Positive = 20
     """Game time per unit of real time."""
-    target_frame_rate: int = -1
+    target_frame_rate: Int32 = -1
     """-1 renders as fast as possible."""
-    capture_frame_rate: int = 60
+    capture_frame_rate: Int32 = 60
     """Unity's Time.captureFramerate."""
     no_graphics: bool = False
     """Run builds without rendering."""
@@ -79,7 +97,7 @@ class EngineSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TorchSettings:
+class TorchSettings(Lenient):
     device: str | None = None
     """cpu keeps training off any accelerator. Otherwise JAX chooses."""
 
@@ -88,9 +106,9 @@ class TorchSettings:
 class PPOHyperparameters:
     learning_rate: NonNegative = 3e-4
     learning_rate_schedule: Schedule = "linear"
-    batch_size: Count = 1024
-    buffer_size: Count = 10240
-    num_epoch: Count = 3
+    batch_size: Rows = 1024
+    buffer_size: Rows = 10240
+    num_epoch: Size = 3
     beta: NonNegative = 0.005
     epsilon: Positive = 0.2
     lambd: Fraction = 0.95
@@ -103,10 +121,10 @@ class PPOHyperparameters:
 class SACHyperparameters:
     learning_rate: NonNegative = 3e-4
     learning_rate_schedule: Schedule = "constant"
-    batch_size: Count = 128
+    batch_size: Rows = 128
     buffer_size: Count = 50000
     buffer_init_steps: Whole = 0
-    steps_per_update: Positive = 1
+    steps_per_update: Annotated[float, Ge(1e-4)] = 1
     tau: Fraction = 0.005
     init_entcoef: Positive = 1.0
     save_replay_buffer: bool = False
@@ -114,15 +132,15 @@ class SACHyperparameters:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
-    memory_size: Annotated[Count, MultipleOf(2)] = 128
-    sequence_length: Count = 64
+class Memory(Lenient):
+    memory_size: Annotated[Size, MultipleOf(2)] = 128
+    sequence_length: Size = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkSettings:
-    hidden_units: Count = 128
-    num_layers: Whole = 2
+class NetworkSettings(Lenient):
+    hidden_units: Size = 128
+    num_layers: Annotated[int, Interval(ge=0, le=MOST_LAYERS)] = 2
     normalize: bool = False
     vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
         "simple"
@@ -150,18 +168,25 @@ class Behavior:
     hyperparameters: Any = PPOHyperparameters()  # of that trainer
     network_settings: NetworkSettings = NetworkSettings()
     reward_signals: RewardSignals = RewardSignals()
-    max_steps: Count = 500_000
-    time_horizon: Count = 64
-    summary_freq: Count = 50_000
-    checkpoint_interval: Count = 500_000
-    keep_checkpoints: Count = 5
+    max_steps: Unbounded = 500_000
+    time_horizon: Unbounded = 64
+    summary_freq: Unbounded = 50_000
+    checkpoint_interval: Unbounded = 500_000
+    keep_checkpoints: int = 5  # 0 or less keeps all
     even_checkpoints: bool = False
     init_path: str | None = None
     threaded: bool = False
 
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "summary_freq", "checkpoint_interval"):
+            object.__setattr__(self, name, min(getattr(self, name), MOST_STEPS))
+        for name in ("time_horizon", "keep_checkpoints"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, value if 0 < value < MOST_COUNT else MOST_COUNT)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Criteria:
+class Criteria(Lenient):
     behavior: str
     measure: Literal["reward", "progress"] = "reward"
     threshold: float = 0.0
@@ -195,3 +220,16 @@ class Config:
 
 
 HYPERPARAMETERS = {"ppo": PPOHyperparameters, "sac": SACHyperparameters}
+# Where the keys of a behaviour belong.
+HOMES = {
+    key.name: home
+    for home, kinds in {
+        "reward_signals.extrinsic": [Extrinsic],
+        "hyperparameters": HYPERPARAMETERS.values(),
+        "network_settings": [NetworkSettings],
+        "network_settings.memory": [Memory],
+        "the behaviour's name": [Behavior],
+    }.items()
+    for kind in kinds  # type: ignore[attr-defined]
+    for key in fields(kind)
+}

@@ -41,7 +41,7 @@ def make_agent(behavior: Behavior, spec: EnvSpec) -> "agents.Agent":
         "residual": False,
         "encoder": network.vis_encode_type.removesuffix("_cnn") if has_images(spec) else None,
         "encoder_width": network.hidden_units,
-        "goal_conditioning": network.goal_conditioning_type,
+        "goal_conditioning": network.goal_conditioning_type if spec.goals else "none",
         "normalize_observations": network.normalize,
         "observation_limit": 5.0,
     }
@@ -69,6 +69,8 @@ def _ppo(own: PPOHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
         entropy=own.beta,
         final_entropy=end(own.beta_schedule, _FINAL_BETA),
         value_weight=0.5,
+        # ML-Agents 1.1.0 clips around the returns themselves, which never changes its loss.
+        value_clip=False,
         target_kl=None,
         normalize_advantages=True,
         normalize_returns=False,

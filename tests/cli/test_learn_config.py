@@ -1,5 +1,6 @@
 """Reading and translating ML-Agents' configuration, and guarding the results folder."""
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -76,7 +77,8 @@ behaviors:
         "memory": "lstm",
         "memory_size": 16,
         "sequence": 64,
-        "goal_conditioning": "hyper",
+        "goal_conditioning": "none",
+        "value_clip": False,
         "action_scale": 1 / 3,
         "initial_std": 1,
         "per_dimension": True,
@@ -137,6 +139,121 @@ def test_flags_override_the_file_and_the_result_reads_back(read):
     assert read(describe(config)) == config
 
 
+def test_goals_make_weights_only_where_the_game_has_some(read):
+    behavior = read("behaviors: {A: }").behaviors["A"]
+    with_goal = dataclasses.replace(SPEC, goals=("1",))
+    assert make_agent(behavior, with_goal).goal_conditioning == "hyper"
+    plain = read("behaviors: {A: {network_settings: {goal_conditioning_type: none}}}")
+    assert make_agent(plain.behaviors["A"], with_goal).goal_conditioning == "none"
+
+
+def ends(config):
+    agent = make_agent(config.behaviors["A"], SPEC)
+    return agent.final_entropy, agent.final_clip
+
+
+CONSTANT = "{hyperparameters: {learning_rate_schedule: constant}}"
+LINEAR = "{hyperparameters: {learning_rate_schedule: linear}}"
+
+
+@pytest.mark.parametrize(
+    ("defaults", "own", "expected"),
+    [  # as mlagents 1.1.0 resolves them
+        ("null", CONSTANT, (None, None)),
+        ("{}", CONSTANT, (1e-5, 0.1)),
+        ("{max_steps: 9}", CONSTANT, (1e-5, 0.1)),
+        (CONSTANT, "{}", (None, None)),
+        (CONSTANT, LINEAR, (None, None)),
+        (CONSTANT, "{hyperparameters: {beta_schedule: linear}}", (1e-5, None)),
+    ],
+)
+def test_open_schedules_are_settled_in_the_defaults_first(read, defaults, own, expected):
+    config = read(f"default_settings: {defaults}\nbehaviors: {{A: {own}}}")
+    assert ends(config) == ends(read(describe(config))) == expected
+
+
+def test_a_run_that_began_with_open_schedules_keeps_them(read, tmp_path):
+    text = f"default_settings: {{max_steps: 9}}\nbehaviors: {{A: {CONSTANT}}}"
+    stored, flags = tmp_path / "ppo/configuration.yaml", ("--results-dir", str(tmp_path))
+    stored.parent.mkdir()
+    stored.write_text(
+        "default_settings: {hyperparameters: {beta_schedule: null, epsilon_schedule: null}}"
+    )
+    for _ in range(2):
+        config = read(text, "--resume", *flags)
+        assert ends(config) == (None, None)
+        stored.write_text(describe(config))
+    stored.write_text(describe(read(text, "--force", *flags)))
+    assert ends(read(text, "--resume", *flags)) == (1e-5, 0.1)
+
+
+def test_what_mlagents_ignores_is_named_as_ignored(read, caplog):
+    config = read("""
+torch_settings: {threads: 2}
+behaviors:
+  A:
+    max_steps: 1
+    max_steps: 2
+    network_settings: {hiden_units: 16, use_recurrent: false, memory: {cells: 1}}
+environment_parameters:
+  g: {sampler_type: uniform, sampler_parameters: {}, note: x}
+  h: {curriculum: [{value: 1, completion_criteria: {behavior: A, patience: 3}}]}
+""")
+    behavior = config.behaviors["A"]
+    assert (behavior.max_steps, behavior.network_settings.hidden_units) == (2, 128)
+    for word in [
+        "threads",
+        "max_steps",
+        "hiden_units",
+        "use_recurrent",
+        "cells",
+        "note",
+        "patience",
+        "last",
+    ]:
+        assert any(word in line and "ignored" in line for line in caplog.messages), word
+    assert "Did you mean 'hidden_units'" in caplog.text
+
+
+def test_values_are_read_as_they_were_meant(read):
+    config = read(
+        """
+default_settings:
+  hyperparameters: {batch-size: 2k}
+  network_settings: {normalize: On, memory: {}}
+behaviors:
+  No: &first
+    trainer_type: PPO
+    hyperparameters:
+    network_settings:
+      memory: None
+    max_steps: 1e20
+    summary_freq: 10_000
+    keep_checkpoints: 0
+  Ball-2:
+    <<: *first
+    hyperparameters: {batch_size: 64}
+    max_steps: 1,500,000
+env_settings: {timeout_wait: 1:30, env_args: [-level, 007, -sound, off]}
+checkpoint_settings: {run_id: 1.10}
+environment_parameters: {on: yes, wall-height: 1e1}
+""",
+        "--no-graphics-m",
+        "--num_areas=4",
+    )
+    first, second = config.behaviors["No"], config.behaviors["Ball-2"]
+    assert (first.hyperparameters.batch_size, second.hyperparameters.batch_size) == (2000, 64)
+    assert (first.max_steps, second.max_steps, second.summary_freq) == (10**15, 1_500_000, 10_000)
+    assert first.keep_checkpoints == 2**31 - 1
+    assert first.network_settings.normalize is True and first.network_settings.memory is None
+    env = config.env_settings
+    assert (env.timeout_wait, env.env_args) == (90, ("-level", "007", "-sound", "off"))
+    assert env.num_areas == 4 and config.engine_settings.no_graphics_monitor
+    assert config.checkpoint_settings.run_id == "1.10"
+    assert Lessons(config.environment_parameters, {}).values == {"on": 1, "wall-height": 10}
+    assert read(describe(config)) == config
+
+
 def lesson(criteria):
     return (
         f"environment_parameters: {{g: {{curriculum: [{{value: 1, {criteria}}}, {{value: 2}}]}}}}"
@@ -148,6 +265,22 @@ def lesson(criteria):
     [
         ("", "is empty"),
         ("behaviours: {}", "Did you mean 'behaviors'"),
+        ("default: {trainer: ppo, batch_size: 32}", "'default' has the old layout"),
+        ("Rover: {normalize: true}", "'Rover' has the old layout"),
+        ("Rover: {trainer_type: ppo}", "Indent the behaviour 'Rover'"),
+        ("default_setting: {max_steps: 5}", "Did you mean 'default_settings'"),
+        ("behaviors: {A: {batch_size: 8}}", "batch_size belongs under hyperparameters"),
+        ("behaviors: {A: {hyperparameters: {gamma: 1}}}", "under reward_signals.extrinsic"),
+        ("behaviors: {A: {hyperparameters: {lr: 1}}}", "Did you mean 'learning_rate'"),
+        ("behaviors: {A: {hyperparameters: {n_epochs: 1}}}", "Did you mean 'num_epoch'"),
+        ("behaviors: {A: {hyperparameters: {buffer_size: 3e9}}}", "at most 16,777,216"),
+        ("behaviors: {A: {network_settings: {num_layers: 1e9}}}", "at most 256"),
+        ("behaviors: {A: {max_steps: 500.000}}", "thousands or decimals"),
+        ("behaviors: {A: {keep_checkpoints: 0, even_checkpoints: on}}", "even_checkpoints needs"),
+        ("env_settings: {seed: 010}", "Write 8 or 10"),
+        ("env_settings: {timeout_wait: 1e30}", "at most 1,000,000,000"),
+        (r'checkpoint_settings: {results_dir: "D:\new"}', "single quotes"),
+        ("environment_parameters: {g: 1e39}", "float32"),
         ("behaviors: [A]", "behaviors should hold"),
         ("behaviors: {A: {hyperparameters: {tau: 1}}}", r"behaviors.A.hyperparameters: 'tau'"),
         ("behaviors: {A: {max_steps: many}}", "behaviors.A.max_steps cannot be 'many'"),
