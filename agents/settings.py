@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from ..utils.errors import MatineeError
-from ..utils.settings import SWEEPABLE, Count, Fraction, NonNegative, Positive, Settings
+from ..utils.settings import (
+    SWEEPABLE,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rows,
+    Settings,
+    Size,
+    Widths,
+)
 
 Schedule = Literal["constant", "linear"]
 Activation = Literal["tanh", "relu", "swish", "elu", "gelu", "leaky_relu"]
@@ -25,13 +34,13 @@ class AgentSettings(Settings):
     """Clip the norm of the whole gradient to this."""
     gamma: Annotated[Fraction | None, SWEEPABLE] = 0.99
     """The discount per step."""
-    rollout: Count | None = None
+    rollout: Rows | None = None
     """Steps per environment between two learning phases."""
-    preferred_envs: Count | None = None
+    preferred_envs: Rows | None = None
     """Environments for a run that is given no num_envs, on any device. `classic` asks for one."""
-    hidden: tuple[Count, ...] | None = (64, 64)
+    hidden: Widths | None = (64, 64)
     """Widths of the actor's hidden layers, and of the critic's unless those are given."""
-    critic_hidden: tuple[Count, ...] | None = None
+    critic_hidden: Widths | None = None
     """Widths of the critic's hidden layers."""
     activation: Activation | Callable[..., Any] | None = "tanh"
     """The activation of the hidden layers."""
@@ -42,15 +51,15 @@ class AgentSettings(Settings):
     encoder: Any = None
     """impala, resnet, nature, simple, match3, small or fully_connected for the images; a Flax
     module for the whole observation; or a mapping from leaf paths to either."""
-    encoder_width: Count = 256
+    encoder_width: Size = 256
     """Features that a named encoder gives."""
     share_encoder: bool = True
     """Let actor and critic use one encoder. The hidden layers are never shared."""
     memory: Literal["lstm", "gru"] | None = None
     """Give actor and critic a recurrent cell each."""
-    memory_size: Count = 128
+    memory_size: Size = 128
     """Numbers that each cell carries; an LSTM has half as many units."""
-    sequence: Count = 32
+    sequence: Size = 32
     """With memory: the length of the sequences that are learned from."""
     goal_conditioning: Literal["none", "hyper"] = "none"
     """With hyper, goal leaves also generate the weights of the last hidden layer."""

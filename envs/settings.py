@@ -1,9 +1,11 @@
 """How an environment is made, and what a user declares about its spaces."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from ..utils.settings import Count, Settings, Whole
+from annotated_types import Interval
+
+from ..utils.settings import Count, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +14,7 @@ class EnvSettings(Settings):
     """Keyword arguments for the environment's constructor."""
     max_episode_steps: Count | None = None
     """Truncate episodes after this many steps, in place of the environment's own limit."""
-    workers: Whole | None = None
+    workers: Annotated[int, Interval(ge=0, le=4096)] | None = None
     """Subprocesses that step host environments; by default they step in this process."""
     images: dict[str, Literal["channels_first", "channels_last", "no"]] = field(
         default_factory=dict

@@ -9,23 +9,23 @@ from annotated_types import Interval
 
 from ..envs.settings import EnvSettings
 from ..utils.errors import MatineeError
-from ..utils.settings import Count, Fraction, Whole, hints
+from ..utils.settings import Count, Fraction, Rows, Size, Steps, Whole, hints
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(EnvSettings):
     """Steps and intervals count environment steps, summed over environments."""
 
-    steps: Count | None = None
+    steps: Steps | None = None
     """How long to train; rounded up to whole rollouts. By default 300,000, or for Brax and
     Playground on an accelerator 10,000 in each environment."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Decides all randomness."""
-    seeds: Count | None = None
+    seeds: Size | None = None
     """Train this many independent runs in one program, with the seeds seed, seed + 1, ..."""
     sweep: dict[str, tuple[float, ...]] = field(default_factory=dict)
     """Numeric agent settings with one value for each of those runs."""
-    num_envs: Count | None = None
+    num_envs: Rows | None = None
     """Environments per run; by default the agent chooses."""
     stagger: bool = True
     """Cut the first episodes of JAX environments short, so that they do not all reach their time
@@ -38,29 +38,29 @@ class RunSettings(EnvSettings):
     """Replace the run that is in that folder."""
     init_from: Path | None = None
     """Start from the weights and observation statistics of this run."""
-    log_every: Count | None = None
+    log_every: Steps | None = None
     """Steps between rows of metrics; by default a hundredth of the run."""
-    eval_every: Count | None = None
+    eval_every: Steps | None = None
     """Steps between evaluations; by default there is only one, at the end."""
-    eval_episodes: Whole = 20
+    eval_episodes: Annotated[int, Interval(ge=0, le=10**6)] = 20
     """Episodes per evaluation; 0 for no evaluation."""
     eval_env: Any = None
     """Evaluate in this environment instead of the training one."""
     eval_env_args: dict[str, Any] | None = None
     """Its keyword arguments; by default env_args, unless eval_env is given."""
-    checkpoint_every: Count | None = None
+    checkpoint_every: Steps | None = None
     """Steps between checkpoints; by default there is one every five minutes."""
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints to keep."""
     drop_nonfinite: Fraction = 0.0
     """The share of transitions that may be dropped for a NaN or infinity before the run stops."""
-    devices: Count | None = None
+    devices: Size | None = None
     """How many devices to use; by default as many as pay."""
     replay_on: Literal["auto", "device", "host"] = "auto"
     """Where replay lives; auto means on the device if it fits."""
     coordinator: str | None = None
     """HOST:PORT of the first of several machines. SLURM and MPI need none of these three."""
-    num_processes: Count | None = None
+    num_processes: Size | None = None
     """How many processes take part; 1 keeps a process alone under SLURM or MPI."""
     process_id: Whole | None = None
     """Which of them this is."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from ...utils.settings import SWEEPABLE, Count, Fraction, NonNegative, Positive
+from ...utils.settings import SWEEPABLE, Fraction, NonNegative, Positive, Rows, Size, Widths
 from ..settings import Activation, AgentSettings, Schedule
 
 
@@ -14,11 +14,11 @@ class PPOSettings(AgentSettings):
     schedule: Schedule | None = None
     max_grad_norm: Annotated[Positive | None, SWEEPABLE] = 0.5
     gamma: Annotated[Fraction | None, SWEEPABLE] = None
-    hidden: tuple[Count, ...] | None = None
+    hidden: Widths | None = None
     activation: Activation | Callable[..., Any] | None = None
-    epochs: Count | None = None
+    epochs: Size | None = None
     """Passes over each rollout."""
-    minibatches: Count | None = None
+    minibatches: Rows | None = None
     """Gradient steps per pass."""
     gae_lambda: Annotated[Fraction | None, SWEEPABLE] = None
     """The weight of longer returns in the advantage."""
