@@ -5,7 +5,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -83,7 +83,7 @@ def converted(value: Any, hint: Any) -> Any:
             value = _items(value)
         items = [value] if isinstance(value, str | int | float) else value
         return [converted(x, inner) for x in items] if isinstance(items, list | tuple) else items
-    if (int in allowed or float in allowed) and not (bool in allowed or str in allowed):
+    if allowed.keys() - {types.NoneType, Callable} in ({int}, {float}, {int, float}):
         return _number(value, is_whole=float not in allowed)
     return value
 

@@ -23,7 +23,7 @@ _OPENING_QUOTES, _CLOSING_QUOTES = "\u201c\u201e\u2018\u201a\xab", "\u201d\u201c
 _NEEDS_SPACE = "Write `key: value`, with a colon and a space."
 # What a line that the parser stumbled near may look like, and the cure.
 _SLIPS = {
-    r" *\t": "Indent with spaces, not tabs.",
+    r" *\t": "Indent with spaces, or with tabs, but not with both.",
     r"[\s-]*[\w-]+(:\S|\s*=)": _NEEDS_SPACE,
     r'.*".*\\': "Between double quotes a backslash is special. Use single quotes.",
 }
@@ -31,6 +31,9 @@ _SLIPS = {
 
 def parse(text: str, source: str, last_wins: bool = False) -> Any:
     """Unquoted text is `Bare`. A key with two values is refused, unless `last_wins`."""
+    text = re.sub(r"(?m)^```\w*\r?$", "", text)  # copied along from a web page
+    if not re.search(r"(?m)^ +[^\s#]", text):  # tabs are in doubt only beside spaces
+        text = re.sub(r"(?m)^\t+", lambda found: found[0].expandtabs(2), text)
     text = _ODD_SPACE.sub(lambda found: " " * len(found[0]), text)
     builder = _Builder(limited_events(text, source), source, last_wins)
     documents = [x for x in builder.documents() if x != ""]

@@ -62,6 +62,7 @@ def test_a_setting_decides_what_its_word_means(saved):
     [
         "seed: 1\r\nenv_args:\r\n  name: é\r\n",
         "---\nseed:\t1\t\nenv_args:\n\xa0\xa0name:\xa0é\n---\n",
+        "```yaml\nseed: 1\nenv_args:\n\tname: é\n```",
         '{"seed":1, "env_args": {"name": "é"}}',
         "seed: 1\nseed: 1\nenv_args: {<<: [{name: é}, {name: other}]}",
     ],
@@ -78,7 +79,7 @@ def test_the_way_of_saving_changes_nothing(saved, text, encoding):
         ("steps = 5", "a colon and a space"),
         ("env_args: {g:9}", "'g:9' has no value"),
         ("env_args:\n  wind:\n    on:false", "line 3: 'on:false' is no key"),
-        ("env_args:\n\tg: 9", "line 2. Indent with spaces"),
+        ("env_args:\n  f: 1\n\tg: 9", "line 3. Indent with spaces"),
         ("seed: 1\nseed: 2", "line 2 has the duplicate key 'seed'"),
         ("num_envs: 1\nnum-envs: 2", "duplicate key 'num_envs'"),
         ("seed: 1\n---\nseed: 2", "several documents"),
