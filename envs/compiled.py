@@ -1,8 +1,10 @@
 """The protocol for an environment written in JAX, and the lanes that run any such environment."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +14,34 @@ from gymnasium.spaces import Discrete, Space
 from ..utils.backend import on_accelerator
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
-from ..utils.specs import MASK, EnvSpec, Tree, branch_sizes, leaves, map_leaves
+from ..utils.specs import (
+    MASK,
+    Category,
+    EnvSpec,
+    Leaf,
+    Tree,
+    branch_sizes,
+    leaves,
+    map_leaves,
+    stored_dtype,
+)
 from ..utils.trees import select
-from ..utils.values import conform, conform_mask
+from ..utils.values import (
+    allowed_values,
+    as_given,
+    describe,
+    fits,
+    is_flag,
+    is_nothing,
+    mask_as_given,
+    numbers,
+)
 from . import restarts
 from .cost import count_operations
 from .declare import declare
-from .lanes import CACHE, EMPTY_MASK, CompiledLanes, Physics, Step
+from .lanes import CACHE, MASK_ENTRY, CompiledLanes, Physics, Step, faults
+from .masks import MASK_METHOD, find_alias
+from .results import read_info
 from .settings import EnvSettings
 from .spaces import from_space, from_spaces
 from .state_layout import StateLayout, as_arrays
@@ -42,7 +65,8 @@ class JaxEnv(Protocol):
     - `restart(key, state)`, used in place of `reset` after a lane's first episode, to carry
       something over from the last state;
     - `restarts_early = True`, if `restart` reads nothing that `step` changes;
-    - `images`, `entities`, `privileged`, `arguments` and `action_bounds`, as in `EnvSettings`.
+    - `images`, `entities`, `privileged`, `goals`, `arguments` and `action_bounds`, as in
+      `EnvSettings`.
     """
 
     @property
@@ -64,6 +88,16 @@ class JaxEnv(Protocol):
         """
 
 
+class _Reported(NamedTuple):
+    """What a step returned, in the types that it came in."""
+
+    observation: Tree
+    mask: jax.Array
+    reward: jax.Array
+    flags: dict[str, jax.Array]
+    scalars: dict[str, jax.Array]
+
+
 class JaxLanes(CompiledLanes):
     """Copies of a `JaxEnv`, with the time limit, resets and guards added.
 
@@ -76,13 +110,14 @@ class JaxLanes(CompiledLanes):
         settings = settings or EnvSettings()
         if missing := [n for n in vars(JaxEnv) if not n.startswith("_") and not hasattr(env, n)]:
             raise MatineeError(f"A JAX environment needs {missing}; {type(env).__name__} has none.")
-        self.env = env
+        self.env, self._settings, self._mask_key = env, settings, MASK
+        self.spec = _spec(env, None)
         limit = settings.max_episode_steps or getattr(env, "max_episode_steps", None)
         self.max_episode_steps = check("max_episode_steps", limit, Count | None)
 
         key = jax.eval_shape(jax.random.key, 0)
         state, _, mask = _trace("reset", self._begin, key, None).out_info
-        self.spec = declare(_spec(env, masked=mask is not None), settings, env)
+        self.spec = declare(_spec(env, None if mask is None else self._mask_key), settings, env)
         self._layout = StateLayout.of(state)
         self._step_cost, self._restart_cost = map(count_operations, self._settle_types(key))
         if isinstance(physics := getattr(env, "physics", None), Physics):
@@ -174,42 +209,45 @@ class JaxLanes(CompiledLanes):
         carries_over = last is not None and hasattr(env, "restart")
         result = env.restart(key, last) if carries_over else env.reset(key)
         if not isinstance(result, tuple) or len(result) not in (2, 3):
-            raise MatineeError("reset must return (state, observation), and optionally info.")
+            raise MatineeError(
+                "reset must return (state, observation), and optionally info, "
+                f"not {describe(result)}."
+            )
         state, observation = result[:2]
-        info = result[2] if len(result) == 3 else {}
+        info = read_info(result[2] if len(result) == 3 else None)
         return as_arrays(state), observation, self._find_mask(state, observation, info)
 
-    def _find_mask(self, state: Tree, observation: Tree, info: Any) -> Any:
-        if not isinstance(info, Mapping):
-            raise MatineeError(f"info must be a dict, not a {type(info).__name__}.")
+    def _find_mask(self, state: Tree, observation: Tree, info: Mapping[Any, Any]) -> Any:
         for source in (observation, info):
             if isinstance(source, Mapping) and MASK in source:
                 return source[MASK]
-        return self.env.action_masks(state) if hasattr(self.env, "action_masks") else None
+        if callable(method := getattr(self.env, MASK_METHOD, None)):
+            return method(state)
+        if alias := find_alias(self.spec, self._settings, observation, info):
+            self._mask_key = alias.key
+        return alias and alias.pick(observation, info)
 
-    def _conform(self, observation: Tree, mask: Any) -> tuple[Tree, jax.Array]:
+    def _as_given(self, observation: Tree, mask: Any) -> tuple[Tree, jax.Array]:
         if self.spec.masked != (mask is not None):
             raise MatineeError(
                 f"Only one of reset and step gives an {MASK}. To give it in info, "
                 "let reset return (state, observation, info)."
             )
-        observation = conform(self.spec.observation, observation, xp=jnp)
+        observation = as_given(self.spec.observation, observation, xp=jnp)
         if mask is None:
             return observation, jnp.zeros(0, bool)
-        return observation, conform_mask(mask, sum(branch_sizes(self.spec.action)), xp=jnp)
+        return observation, mask_as_given(mask, self.spec.mask_size, xp=jnp)
 
     def _start(self, key: jax.Array, last: Tree = None) -> tuple[Tree, Tree, jax.Array]:
         state, observation, mask = self._begin(key, last)
-        observation, mask = self._conform(observation, mask)
-        fault = self._fault(observation, mask, decides=True)
-        state = {"arrays": self._layout.pack(state), "steps": -fault}
-        return state, jax.tree.map(_finite, observation), mask
+        observation, mask, sound = self._read(*self._as_given(observation, mask), False, False)
+        return {"arrays": self._layout.pack(state), "steps": -self._fault(sound)}, observation, mask
 
     def _restart(self, key: jax.Array, last: Tree) -> tuple[Tree, Tree, jax.Array]:
         inner = self._layout.unpack(last["arrays"])
         return self._start(jax.random.fold_in(key, _RESET_STREAM), inner)
 
-    def _transition(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
+    def _transition(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, _Reported]:
         """One step of the environment as it reports it, before the time limit and the guards."""
         action = map_leaves(
             lambda _, leaf, x: x.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)),
@@ -218,56 +256,80 @@ class JaxLanes(CompiledLanes):
         )
         result = self.env.step(key, state, action)
         if not isinstance(result, tuple) or len(result) != 5:
-            raise MatineeError("step must return (state, observation, reward, terminated, info).")
-        state, observation, reward, terminated, info = result
-        observation, mask = self._conform(observation, self._find_mask(state, observation, info))
-        terminated = _scalar("terminated", terminated, bool)
+            raise MatineeError(
+                "step must return (state, observation, reward, terminated, info), "
+                f"not {describe(result)}."
+            )
+        state, observation, reward, terminated, info = *result[:4], read_info(result[4])
+        flags = {"terminated": terminated, "truncated": info.get("truncated")}
         others = leaves({name: x for name, x in info.items() if name not in (MASK, "truncated")})
-        return as_arrays(state), Step(
-            observation=observation,
-            mask=mask,
-            reward=_scalar("reward", reward, jnp.float32),
-            discount=1 - terminated.astype(jnp.float32),
-            ended=terminated | _scalar("truncated", info.get("truncated", False), bool),
-            next_observation=observation,
-            next_mask=mask,
-            valid=True,
-            fault=0,
+        return as_arrays(state), _Reported(
+            *self._as_given(observation, self._find_mask(state, observation, info)),
+            reward=_scalar("reward", reward).astype(jnp.float32),
+            flags={name: _scalar(name, False if is_nothing(x) else x) for name, x in flags.items()},
             scalars={name: jnp.float32(x) for name, x in others.items() if _is_number(x)},
         )
 
     def _advance(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
-        inner, step = self._transition(key, self._layout.unpack(state["arrays"]), action)
-        steps, ended = state["steps"], step.ended
+        inner, given = self._transition(key, self._layout.unpack(state["arrays"]), action)
+        steps, terminated = state["steps"], given.flags["terminated"].astype(bool)
+        ended = terminated | given.flags["truncated"].astype(bool)
         if self.max_episode_steps is not None:
             ended |= steps + 1 >= self.max_episode_steps
-        fault = self._fault(step.observation, step.mask, decides=~ended, reward=step.reward)
-        fault = jnp.where(steps < 0, -steps, fault)
+        observation, mask, sound = self._read(given.observation, given.mask, ended, terminated)
+        sound["reward"] = jnp.isfinite(given.reward)
+        sound |= {name: is_flag(x, jnp) for name, x in given.flags.items() if x.dtype.kind == "f"}
+        fault = jnp.where(steps < 0, -steps, self._fault(sound))
         valid = fault == 0
-        observation = jax.tree.map(_finite, step.observation)
-        return {"arrays": self._layout.pack(inner), "steps": steps + 1}, step._replace(
+        return {"arrays": self._layout.pack(inner), "steps": steps + 1}, Step(
             observation=observation,
-            reward=_finite(step.reward),
+            mask=mask,
+            reward=_finite(given.reward),
+            discount=1 - terminated.astype(jnp.float32),
             ended=ended | ~valid,
             next_observation=observation,
+            next_mask=mask,
             valid=valid,
             fault=fault,
-            scalars={name: jnp.where(valid, x, jnp.nan) for name, x in step.scalars.items()},
+            scalars={name: jnp.where(valid, x, jnp.nan) for name, x in given.scalars.items()},
         )
 
-    def _fault(
-        self, observation: Tree, mask: jax.Array, decides: Any, reward: Any = None
-    ) -> jax.Array:
-        """The index into `faults`. An empty mask counts only if a decision is to be made on it."""
-        fault = jnp.int32(0)
+    def _read(
+        self, observation: Tree, mask: jax.Array, ended: Any, terminated: Any
+    ) -> tuple[Tree, jax.Array, dict[str, Any]]:
+        """Harmless values in the stored types, and whether each field of `faults` was sound.
+
+        Nobody acts on a final mask, and nothing depends on the categories of a termination.
+        """
+        sound: dict[str, Any] = {}
+
+        def read(path: str, leaf: Leaf, x: jax.Array) -> jax.Array:
+            stored = x.astype(stored_dtype(leaf))
+            if stored.dtype == jnp.float32:
+                sound[path] = jnp.isfinite(stored).all()
+                return _finite(stored)
+            if (is_fit := fits(leaf, x, path, jnp)) is not True:
+                sound[path] = is_fit | terminated
+            return (
+                jnp.clip(stored, *allowed_values(leaf, path))
+                if isinstance(leaf, Category)
+                else stored
+            )
+
+        observation = map_leaves(read, self.spec.observation, observation, path="observation")
+        if mask.dtype != bool:
+            sound[MASK_ENTRY], mask = (mask >= 0).all() | terminated, mask > 0
         if self.spec.masked:
-            for branch in jnp.split(mask, np.cumsum(branch_sizes(self.spec.action))[:-1]):
-                fault = jnp.where(decides & ~branch.any(), EMPTY_MASK, fault)
-        fields = [reward, *leaves(observation).values()]
-        codes = range(EMPTY_MASK + 1, EMPTY_MASK + 1 + len(fields))
-        for code, x in zip(codes[::-1], fields[::-1], strict=True):  # so that the first is named
-            if x is not None and x.dtype == jnp.float32:
-                fault = jnp.where(jnp.isfinite(x).all(), fault, code)
+            branches = jnp.split(mask, np.cumsum(branch_sizes(self.spec.action))[:-1])
+            sound[MASK] = ended | functools.reduce(operator.and_, (x.any() for x in branches), True)
+        return observation, mask, sound
+
+    def _fault(self, sound: Mapping[str, Any]) -> jax.Array:
+        """The index into `faults` of the first unsound field, or failing that, of an empty mask."""
+        fault = jnp.int32(0)
+        codes = {name: code for code, name in enumerate(faults(self.spec))}
+        for name in sorted(sound, key=lambda name: (name != MASK, -codes[name])):
+            fault = jnp.where(sound[name], fault, codes[name])
         return fault
 
 
@@ -275,12 +337,12 @@ def _episode(state: Tree) -> Tree:
     return {"arrays": state["arrays"], "steps": state["steps"]}
 
 
-def _spec(env: JaxEnv, masked: bool) -> EnvSpec:
-    observation, action = env.observation_spec, env.action_spec
+def _spec(env: JaxEnv, mask_key: str | None) -> EnvSpec:
+    observation, action, masked = env.observation_spec, env.action_spec, mask_key is not None
     if isinstance(observation, Space):
         observation = from_space(observation)
     if masked and isinstance(observation, Mapping) and len(observation) > 1:
-        observation = {key: part for key, part in observation.items() if key != MASK}
+        observation = {key: part for key, part in observation.items() if key != mask_key}
     if isinstance(action, Space):  # a OneOf brings its arguments along
         spec = from_spaces(Discrete(1), action)
         return dataclasses.replace(spec, observation=observation, masked=masked)
@@ -298,12 +360,8 @@ def _trace(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         ) from error
 
 
-def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:
-    if not _is_number(value):
-        shape = getattr(value, "shape", None)
-        found = f"a {type(value).__name__}" if shape is None else f"of shape {shape}"
-        raise MatineeError(f"The environment's {name} must be one number, not {found}.")
-    return jnp.asarray(value, dtype)
+def _scalar(name: str, value: Any) -> jax.Array:
+    return numbers(value, (), f"The environment's {name}", jnp)
 
 
 def _is_number(value: Any) -> bool:
@@ -314,4 +372,4 @@ def _is_number(value: Any) -> bool:
 
 
 def _finite(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(x), x, 0) if x.dtype == jnp.float32 else x
+    return jnp.where(jnp.isfinite(x), x, 0)

@@ -12,8 +12,10 @@ from gymnasium import spaces
 
 from ..utils.errors import MatineeError, require, unknown
 from ..utils.specs import join
+from ..utils.values import describe, numbers
 from .declare import DECLARATIONS
-from .host import MASK_METHOD
+from .limits import SIMULATOR_LIMIT
+from .masks import MASK_METHOD
 from .single import DISCOUNT
 
 _NO_LIMIT = 1e10  # MuJoCo's largest number, which dm_control gives to unlimited actuators
@@ -46,6 +48,7 @@ class FromDmEnv(gymnasium.Env):
         for name in (*DECLARATIONS, MASK_METHOD):
             if hasattr(env, name):
                 setattr(self, name, getattr(env, name))
+        setattr(self, SIMULATOR_LIMIT, _step_limit(env))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         # dm_env has no seeding. These are the generators of dm_control's suite and composer.
@@ -53,16 +56,16 @@ class FromDmEnv(gymnasium.Env):
         for generator in (getattr(task, "random", None), getattr(self._env, "random_state", None)):
             if seed is not None and isinstance(generator, np.random.RandomState):
                 generator.seed(seed % 2**32)
-        return self._env.reset().observation, {}
+        return _time_step("reset", self._env.reset()).observation, {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if tree.is_nested(self._action_spec):  # back into lists and named tuples
             parts = dict(tree.flatten_with_path(action))
             action = tree.map_structure_with_path(lambda path, _: parts[path], self._action_spec)
-        step = self._env.step(action)
-        if np.size(step.discount) != 1 or step.discount is None or not 0 <= step.discount <= 1:
+        step = _time_step("step", self._env.step(action))
+        discount, last = numbers(step.discount, (), "The discount").item(), bool(step.last())
+        if not 0 <= discount <= 1:
             raise MatineeError(f"A discount must be a number from 0 to 1, not {step.discount!r}.")
-        discount, last = np.asarray(step.discount).item(), bool(step.last())
         return step.observation, step.reward, last and not discount, last, {DISCOUNT: discount}
 
     def render(self) -> Any:
@@ -81,11 +84,30 @@ class FromDmEnv(gymnasium.Env):
         self._env.close()
 
 
+def _time_step(method: str, result: Any) -> Any:
+    if not hasattr(result, "observation"):
+        raise MatineeError(
+            f"The environment's `{method}` should return a dm_env.TimeStep, not {describe(result)}."
+        )
+    return result
+
+
+def _step_limit(env: Any) -> int | None:
+    """The time limit of dm_control's suite, in steps, or of its composer, in seconds."""
+    steps = getattr(env, "_step_limit", math.inf)
+    if hasattr(env, "_time_limit") and hasattr(env, "control_timestep"):
+        steps = env._time_limit / env.control_timestep()
+    is_ours = hasattr(env, "physics") and math.isfinite(steps)
+    return math.ceil(steps) if is_ours else None
+
+
 def _space(spec: Any, path: str) -> spaces.Space:
     if isinstance(spec, Mapping):
         return spaces.Dict({key: _space(part, join(path, key)) for key, part in spec.items()})
     if isinstance(spec, tuple | list):
         return spaces.Tuple(_space(part, join(path, index)) for index, part in enumerate(spec))
+    if not (hasattr(spec, "dtype") and hasattr(spec, "shape")):
+        raise MatineeError(f"The spec at {path} should be from dm_env.specs, not {describe(spec)}.")
     kind, shape = spec.dtype.kind, spec.shape
     if kind not in "fiub":
         raise MatineeError(f"The spec at {path} is a {type(spec).__name__}, not numbers.")

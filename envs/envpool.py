@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from ..utils.errors import MatineeError, require, unknown
 from ..utils.specs import Tree
+from .atari import refuse_false_scores
 from .host import Endings
 from .registry import construct
 from .settings import EnvSettings
@@ -18,6 +19,7 @@ from .vector import VectorLanes
 
 # Entries of `info` that serve EnvPool's own bookkeeping.
 _BOOKKEEPING = ("env_id", "players/env_id", "elapsed_step", "terminated", "reward")
+_NO_LIMIT = 2**31 - 1
 
 
 def make(task: str, num_envs: int, settings: EnvSettings) -> "PoolLanes":
@@ -54,11 +56,13 @@ class PoolLanes(VectorLanes):
             raise MatineeError(
                 "An EnvPool must have the Gymnasium interface, one player, and no batch_size."
             )
-        for name in ("reward_clip", "episodic_life"):
-            if pool.config.get(name):
-                raise MatineeError(f"With {name}, returns are not the game's score. Turn it off.")
+        refuse_false_scores(pool.config, ("reward_clip", "episodic_life"))
         self._rebuild = rebuild
         super().__init__(pool, settings, owned, resets_lanes=True)
+
+    def own_limits(self) -> list[int | None]:
+        limit = self.env.config["max_episode_steps"]
+        return [limit if limit < _NO_LIMIT else None]
 
     def seed(self, seeds: list[int]) -> None:
         if self._rebuild:

@@ -13,88 +13,140 @@ from ..utils.specs import (
     CHOICE,
     MASK,
     OPTIONS,
+    Category,
     EnvSpec,
     Leaf,
     Tree,
     branch_sizes,
     branch_starts,
+    join,
     leaves,
     map_leaves,
     stored_dtype,
 )
-from ..utils.values import conform, conform_mask
+from ..utils.values import (
+    allowed_values,
+    as_given,
+    bad_mask,
+    breach,
+    mask_as_given,
+    misfit,
+    narrow,
+)
 from .lanes import EMPTY_MASK
 
 Writer = Callable[[Any], None]
+
+# NumPy's codes of the types that can be copied without a look at the values.
+_BYTES, _NUMBERS = "B?", np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"
 
 
 class Frame:
     """An observation and a mask for each lane, with the reward that came with them.
 
     `write[lane](observation)` and `write_all(batch)` copy values in, and refuse misshapen ones.
+    Categories and masks go into `arrays` as the numbers that they came as. `is_sound` checks them
+    for all lanes at once, and only then are they in `observation` and `mask`.
     """
 
     def __init__(self, spec: EnvSpec, lanes: int) -> None:
-        # All real numbers share one array, so that one call checks them, however many leaves.
-        reals = [x for x in leaves(spec.observation).values() if stored_dtype(x) == np.float32]
-        self._reals = np.zeros(lanes * (1 + sum(math.prod(x.shape) for x in reals)), np.float32)
-        self.reward, free = self._reals[:lanes], self._reals[lanes:]
+        self._leaves = leaves(spec.observation)
+        # All leaves of a kind share one array, so that one call checks any number of them.
+        reals = {p: x for p, x in self._leaves.items() if stored_dtype(x) == np.float32}
+        categories = {p: x for p, x in self._leaves.items() if isinstance(x, Category)}
+        self._reals, (self.reward, *rest) = _shared([(), *_shapes(reals)], lanes, np.float32)
+        self._codes, narrowed = _shared(_shapes(categories), lanes, np.int32)
+        self._given_codes, given = _shared(_shapes(categories), lanes, np.float64)
+        self._first_codes, firsts = _shared(_shapes(categories), lanes, np.float64)
+        self._last_codes, lasts = _shared(_shapes(categories), lanes, np.float64)
+        for (path, leaf), first, last in zip(categories.items(), firsts, lasts, strict=True):
+            first[:], last[:] = allowed_values(leaf, path)
 
-        def allocate(_: str, leaf: Leaf) -> np.ndarray:
-            nonlocal free
-            if stored_dtype(leaf) != np.float32:
-                return np.zeros((lanes, *leaf.shape), stored_dtype(leaf))
-            taken, free = np.split(free, [lanes * math.prod(leaf.shape)])
-            return taken.reshape(lanes, *leaf.shape)
-
-        self.observation = map_leaves(allocate, spec.observation)
+        arrays = dict(zip([*reals, *categories], [*rest, *narrowed], strict=True))
+        for path in self._leaves.keys() - arrays.keys():
+            arrays[path] = np.zeros((lanes, *self._leaves[path].shape), np.uint8)
+        self.observation = map_leaves(lambda path, _: arrays[path], spec.observation)
+        self._given = dict(zip(categories, given, strict=True))
+        targets = map_leaves(lambda path, _: self._given.get(path, arrays[path]), spec.observation)
+        self._targets, self._blanks = leaves(targets), dict(zip(categories, firsts, strict=True))
         self.mask = np.ones((lanes, spec.mask_size), bool)
+        self._given_mask = np.ones((lanes, spec.mask_size), np.float32)
         self._fields = [self.reward, *leaves(self.observation).values()]
-        self.arrays = [array for array in (self.mask, *self._fields) if array.size]
+        self.arrays = [
+            x for x in (self._given_mask, self.reward, *self._targets.values()) if x.size
+        ]
         self._branches = branch_starts(branch_sizes(spec.action)) if spec.masked else None
-        self.write_all = _checked_writer(spec.observation, self.observation, (lanes,))
+        self.write_all = _checked_writer(spec.observation, targets, (lanes,))
         self.write = [
-            _checked_writer(spec.observation, _row(self.observation, lane), ())
-            for lane in range(lanes)
+            _checked_writer(spec.observation, _row(targets, lane), ()) for lane in range(lanes)
         ]
 
-    def write_mask(self, lane: int, mask: Any, optional: bool) -> None:
+    def write_mask(self, lane: Any, mask: Any, optional: bool) -> None:
         """Copy a mask in. If it is `optional`, None allows every option."""
         size = self.mask.shape[1]
-        if isinstance(mask, np.ndarray) and mask.shape == (size,):
-            self.mask[lane] = mask
+        if isinstance(mask, np.ndarray) and mask.shape == (size,) and mask.dtype.char in _NUMBERS:
+            self._given_mask[lane] = mask
         elif mask is not None:
-            self.mask[lane] = conform_mask(mask, size)
+            self._given_mask[lane] = mask_as_given(mask, size)
         elif optional:
-            self.mask[lane] = True
+            self._given_mask[lane] = 1
         else:
             raise MatineeError(f"The environment gave an {MASK} at first, but now gives none.")
+
+    def write_final(self, lane: int, observation: Any) -> None:
+        """Copy in the observation of a termination. Nothing depends on it, so any will do."""
+        try:
+            self.write[lane](observation)
+        except MatineeError:
+            self._clear_observation(lane)
 
     def copy_from(self, other: "Frame", lanes: Any = ...) -> None:
         for array, source in zip(self.arrays, other.arrays, strict=True):
             array[lanes] = source[lanes]
 
     def is_sound(self) -> bool:
-        """Whether every number is finite, and every branch has an option allowed."""
+        """Whether numbers are finite, categories in range, and an option open in each branch."""
         # On small arrays, searching the bytes takes a fraction of the time of `all`.
-        if 0 in np.isfinite(self._reals).tobytes():
-            return False
-        return self._branches is None or 0 not in self._open_branches().tobytes()
+        is_sound = 0 not in np.isfinite(self._reals).tobytes()
+        if self._given:
+            given = self._given_codes
+            self._codes[:] = np.fmin(np.fmax(given, self._first_codes), self._last_codes)
+            is_sound &= 0 not in (self._codes == given).tobytes()
+        if self._branches is not None:
+            np.greater(self._given_mask, 0, out=self.mask)
+            is_sound &= 0 not in (self._given_mask >= 0).tobytes() + self._open_branches().tobytes()
+        return is_sound
 
-    def faults(self) -> np.ndarray:
-        """For each lane, an index into `lanes.faults`: its first non-finite field, or its mask."""
+    def faults(self, unused: Any = False) -> np.ndarray:
+        """For each lane, an index into `lanes.faults`: its first non-finite field, or its mask.
+
+        A stray category or mask entry is an error, except in a lane that is faulty or `unused`.
+        """
         found = np.zeros(len(self.reward), np.int32)
         if self._branches is not None:
             found[~self._open_branches().all(1)] = EMPTY_MASK
         for index, array in reversed(list(enumerate(self._fields, EMPTY_MASK + 1))):
-            found[~np.isfinite(array).all(tuple(range(1, array.ndim)))] = index
+            found[_lanes_with(~np.isfinite(array))] = index
+        counts = ~(unused | (found > EMPTY_MASK))
+        narrowed = leaves(self.observation)
+        for path, given in self._given.items():
+            for lane in np.flatnonzero(counts & _lanes_with(given != narrowed[path])):
+                name = join("observation", path)
+                raise breach(misfit(self._leaves[path], given[lane, ...], name))
+        for lane in np.flatnonzero(counts & _lanes_with(~(self._given_mask >= 0))):
+            raise bad_mask(self._given_mask[lane])
+        self._given_codes[:], self._given_mask[:] = self._codes, self.mask
         return found
 
     def clear(self, lanes: Any) -> None:
         """Put harmless values in these lanes."""
-        self.mask[lanes] = True
-        for array in self._fields:
-            array[lanes] = 0
+        self._given_mask[lanes] = self.mask[lanes] = True
+        self.reward[lanes] = 0
+        self._clear_observation(lanes)
+
+    def _clear_observation(self, lanes: Any) -> None:
+        for path, array in self._targets.items():
+            array[lanes] = self._blanks[path][lanes] if path in self._blanks else 0
 
     def _open_branches(self) -> np.ndarray:
         assert self._branches is not None
@@ -104,6 +156,24 @@ class Frame:
 def byte_views(arrays: list[np.ndarray], lanes: slice) -> list[memoryview]:
     """The memory of these lanes of each array."""
     return [array[lanes].data.cast("B") for array in arrays]
+
+
+def _shapes(named: Mapping[str, Leaf]) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in named.values()]
+
+
+def _shared(
+    shapes: list[tuple[int, ...]], lanes: int, dtype: type
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """One flat array, and a view of it for each of `shapes`, with the lanes in front."""
+    ends = np.cumsum([0, *(lanes * math.prod(shape) for shape in shapes)])
+    whole: np.ndarray = np.zeros(ends[-1], dtype)
+    spans = zip(ends, ends[1:], shapes, strict=False)
+    return whole, [whole[start:end].reshape(lanes, *shape) for start, end, shape in spans]
+
+
+def _lanes_with(marks: np.ndarray) -> Any:
+    return marks.any(tuple(range(1, marks.ndim)))
 
 
 def _row(arrays: Tree, lane: int) -> Tree:
@@ -116,24 +186,30 @@ def _checked_writer(spec: Tree, target: Tree, batch: tuple[int, ...]) -> Writer:
     def write(value: Any) -> None:
         try:
             write_quickly(value)
-        except (TypeError, ValueError, LookupError):
-            # `conform` either names the fault, or makes sense of an unusual form.
+        except (TypeError, ValueError, LookupError, RuntimeError):
+            # The slow way either names the fault, or makes sense of an unusual form.
             try:
-                write_quickly(conform(spec, value, batch))
+                given = as_given(spec, value, batch)
+                write_quickly(map_leaves(_as_bytes_if_image, spec, given, path="observation"))
             except MatineeError as error:
-                raise MatineeError(f"The environment broke its own spaces: {error}") from None
+                raise breach(error) from None
 
     return write
+
+
+def _as_bytes_if_image(path: str, leaf: Leaf, array: np.ndarray) -> np.ndarray:
+    return narrow(leaf, array, path) if stored_dtype(leaf) == np.uint8 else array
 
 
 def _writer(target: Tree) -> Writer:
     """A function that copies a value into the arrays of `target`, or raises if it does not fit."""
     if isinstance(target, np.ndarray):
         shape, asarray = target.shape, np.asarray
+        types = _BYTES if target.dtype == np.uint8 else _NUMBERS
 
         def write_leaf(value: Any) -> None:
             array = asarray(value)
-            if array.shape != shape or array.dtype.kind not in "fiub":
+            if array.shape != shape or array.dtype.char not in types:
                 raise ValueError
             target[...] = array
 

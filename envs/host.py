@@ -9,12 +9,11 @@ import numpy as np
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, Tree, join
 from .frames import Frame
-from .lanes import EMPTY_MASK, HostLanes, Step, faults
+from .lanes import EMPTY_MASK, HostLanes, Step, describe_fault, faults
 
 # The scalars of each lane whose episode has ended; None marks a filler step.
 Endings = dict[int, dict[str, float] | None]
 
-MASK_METHOD = "action_masks"
 _RESET_ATTEMPTS = 10
 
 
@@ -77,11 +76,13 @@ class GuardedLanes(HostLanes):
                 if name not in scalars:
                     scalars[name] = np.full(self.num_envs, np.nan, np.float32)
                 scalars[name][lane] = value
-        start.copy_from(successor)
         # A filler step has brought its lane's new episode with it.
         pending = [lane for lane, figures in endings.items() if figures is not None]
-        if not is_sound:
-            fault = successor.faults()
+        if is_sound:
+            start.copy_from(successor)
+        else:
+            fault = successor.faults(unused=ended & (self.discount == 0))
+            start.copy_from(successor)
             fault[ended & (fault == EMPTY_MASK)] = 0  # nobody acts on a final observation
             broken = np.flatnonzero(fault).tolist()
             successor.clear(broken)
@@ -104,12 +105,8 @@ class GuardedLanes(HostLanes):
     def _bad_start(self) -> MatineeError:
         found = self.start.faults()
         lane = np.flatnonzero(found)[0]
-        problem = (
-            "allows no option of some branch" if found[lane] == EMPTY_MASK else "is not finite"
-        )
-        return MatineeError(
-            f"After a reset of environment {lane}, {faults(self.spec)[found[lane]]} {problem}."
-        )
+        problem = describe_fault(self.spec, faults(self.spec)[found[lane]])
+        return MatineeError(f"After a reset of environment {lane}, {problem}.")
 
 
 class Borrowed(HostLanes):

@@ -17,6 +17,7 @@ from ..utils.specs import EnvSpec
 from . import registry
 from .host import Borrowed
 from .lanes import CompiledLanes, HostLanes
+from .parts import refuse_shared
 from .registry import construct
 from .settings import EnvSettings, TrainedSettings
 from .single import SingleLanes
@@ -99,8 +100,10 @@ def _from_name(name: str, wanted: int | None, settings: EnvSettings) -> Any:
         return _adapter("unity").make(task or None, num_envs, settings)
     if prefix == "envpool":
         return _adapter("envpool").make(task, num_envs, settings)
+    if settings.workers and prefix in _JAX_PREFIXES:
+        raise _no_workers("JAX environment")
     if prefix == "gymnasium":
-        function = registry.maker(task)
+        function = registry.maker(task, bool(settings.max_episode_steps))
     elif prefix == "dm_control":
         function = partial(_adapter("dm_env").make, task, bool(settings.max_episode_steps))
     elif prefix == "playground":
@@ -113,18 +116,17 @@ def _from_name(name: str, wanted: int | None, settings: EnvSettings) -> Any:
 def _from_function(
     function: Callable[..., Any], num_envs: int, settings: EnvSettings, named: bool
 ) -> Any:
-    first = construct(function, settings.env_args)
-    if not _is_single(first):
-        if settings.workers:
-            raise MatineeError(
-                "workers are for single Gymnasium and dm_env environments, "
-                f"not for a {type(first).__name__}. Leave the setting out."
-            )
-        return _from_instance(first, settings, owned=True)
-    if settings.workers:
-        first.close()
+    if settings.workers:  # no copy is made here, since a process may be allowed only one
         return _adapter("workers").WorkerLanes(function, num_envs, settings, named)
-    return single_lanes(function, num_envs, settings, first)
+    first = construct(function, settings.env_args)
+    if _is_single(first):
+        return single_lanes(function, num_envs, settings, first)
+    with contextlib.ExitStack() as on_failure:
+        if isinstance(first, VectorEnv):
+            on_failure.callback(first.close)
+        lanes = _from_instance(first, settings, owned=True)
+        on_failure.pop_all()
+    return lanes
 
 
 def single_lanes(
@@ -132,22 +134,57 @@ def single_lanes(
 ) -> SingleLanes:
     """Lanes over environments from `function`, of which `first` may have been made already."""
     with contextlib.ExitStack() as on_failure:
-        envs = []
-        for lane in range(num_envs):
-            reuse = lane == 0 and first is not None
-            envs.append(first if reuse else construct(function, settings.env_args))
+        envs = [construct(function, settings.env_args) if first is None else first]
+        if hasattr(envs[0], "close"):
+            on_failure.callback(envs[0].close)
+        if not _is_single(envs[0]):
+            _refuse_other_interfaces(envs[0])
+            raise _no_workers(type(envs[0]).__name__)
+        while len(envs) < num_envs:
+            envs.append(_another_copy(function, settings, len(envs)))
             on_failure.callback(envs[-1].close)
-        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < num_envs:
-            raise MatineeError("The function must make a new environment each time it is called.")
+        refuse_shared(envs)
         lanes = SingleLanes([_as_gymnasium(env) for env in envs], settings, owned=True)
         on_failure.pop_all()
     return lanes
 
 
+def _another_copy(function: Callable[..., Any], settings: EnvSettings, count: int) -> Any:
+    try:
+        return construct(function, settings.env_args)
+    except Exception as error:
+        raise MatineeError(
+            f"Copy {count + 1} of the environment cannot be made in the same process: {error!r}. "
+            "If the simulator allows one per process, give as many workers as num_envs."
+        ) from error
+
+
+def _no_workers(kind: str) -> MatineeError:
+    return MatineeError(
+        f"workers are for single Gymnasium and dm_env environments, not for a {kind}. "
+        "Leave the setting out."
+    )
+
+
+def _refuse_other_interfaces(env: Any) -> None:
+    """Name the cause for an object that is plainly meant as a Gymnasium environment."""
+    name = type(env).__name__
+    if "gym" in _packages(env):
+        raise MatineeError(
+            f"{name} is an environment of the old gym package. Derive it from gymnasium.Env, with "
+            "spaces from gymnasium.spaces, or wrap it in one of Shimmy's compatibility classes."
+        )
+    if hasattr(env, "observation_space") and not isinstance(env, VectorEnv) and not _is_jax(env):
+        raise MatineeError(
+            f"{name} has spaces, but is neither a gymnasium.Env nor a gymnasium.vector.VectorEnv. "
+            "Derive it from one of them, or pass the environment that it wraps."
+        )
+
+
 def _from_instance(env: Any, settings: EnvSettings, owned: bool) -> Any:
     if isinstance(env, HostLanes | CompiledLanes) or is_unity(env):
-        given = {name: getattr(settings, name) for name in hints(EnvSettings)}
-        if EnvSettings(**given | {"env_args": {}}) != EnvSettings():
+        defaults, names = EnvSettings(), hints(EnvSettings).keys() - {"env_args"}
+        if any(getattr(settings, name) != getattr(defaults, name) for name in names):
             raise MatineeError("These lanes are made already. Give their settings to make_env.")
         return Borrowed(env) if isinstance(env, HostLanes) and not owned else env
     if "envpool" in _packages(env):
@@ -155,10 +192,13 @@ def _from_instance(env: Any, settings: EnvSettings, owned: bool) -> Any:
     if type(env) is SyncVectorEnv:  # our loop is faster, and copies final observations in time
         return SingleLanes(env.envs, settings, owned)
     if isinstance(env, VectorEnv):
+        if "ale_py" in _packages(env.unwrapped):
+            return _adapter("atari").AtariVectorLanes(env, settings, owned)
         return _adapter("vector").VectorLanes(env, settings, owned)
     if _is_single(env):
         return SingleLanes([_as_gymnasium(env)], settings, owned)
     if not _is_jax(env):
+        _refuse_other_interfaces(env)
         raise MatineeError(
             f"A {type(env).__name__} is not an environment. Give a name such as 'CartPole-v1'; a "
             "Gymnasium, dm_env, gymnax, Brax or Playground environment; a JAX environment with "

@@ -30,8 +30,11 @@ _NEEDS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": (
 _ATARI_NAME = re.compile(r"ALE/.*|ale_py:.*|\w+NoFrameskip-v\d")
 
 
-def maker(name: str) -> Callable[..., gymnasium.Env]:
-    """A function that makes the named environment, in this process or in a worker."""
+def maker(name: str, unlimited: bool = False) -> Callable[..., gymnasium.Env]:
+    """A function that makes the named environment, in this process or in a worker.
+
+    If `unlimited`, the simulator itself sets no time limit.
+    """
     registration = _find(name)
     entry_point = str(registration.entry_point)
     for family, (module, extra) in _NEEDS.items():
@@ -40,7 +43,7 @@ def maker(name: str) -> Callable[..., gymnasium.Env]:
     if entry_point.startswith("ale_py."):
         from . import atari
 
-        return partial(atari.make, registration)
+        return partial(atari.make, registration, unlimited)
     return partial(_make, _portable(registration))
 
 

@@ -41,3 +41,7 @@ class TrainedSettings(EnvSettings):
 
     trained: Any
     """The `EnvSpec` that the agent was trained with."""
+
+
+def trained_spec(settings: EnvSettings) -> Any:
+    return settings.trained if isinstance(settings, TrainedSettings) else None

@@ -1,6 +1,6 @@
 """From Gymnasium's spaces to specs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,49 @@ from ..utils.specs import (
     branch_sizes,
     join,
     leaves,
+    map_leaves,
 )
 
 # The shortest side of anything that is guessed to be an image, by its number of axes.
 _SHORTEST_SIDE = {2: 16, 3: 5, 4: 5}
 _MOST_COLOURS = 4
+
+
+def spec_of(env: Any, prefix: str = "") -> EnvSpec:
+    """The spec of an environment's spaces, whose names begin with `prefix`."""
+    found = {
+        n: getattr(env, n, None) for n in (f"{prefix}observation_space", f"{prefix}action_space")
+    }
+    for name, space in found.items():
+        if space is None:
+            raise MatineeError(
+                f"The environment {type(env.unwrapped).__name__} has no {name}. Set it in "
+                "__init__ to one of gymnasium.spaces, such as Box or Discrete."
+            )
+    return from_spaces(*found.values())
+
+
+def common_spec(specs: Iterable[EnvSpec]) -> EnvSpec:
+    """The first lane's spec, if the others differ only in the bounds of what they observe."""
+
+    def essence(spec: EnvSpec) -> dict[str, Any]:
+        observation = map_leaves(
+            lambda _, leaf: Real(leaf.shape) if isinstance(leaf, Real) else leaf, spec.observation
+        )
+        return {"observation": observation, "action": spec.action, MASK: spec.masked}
+
+    first, *others = specs
+    for other in others:
+        if other != first:
+            for (name, expected), found in zip(
+                essence(first).items(), essence(other).values(), strict=True
+            ):
+                if found != expected:
+                    raise MatineeError(
+                        f"Every copy of the environment must have the same spaces, but the {name} "
+                        f"is {expected} in the first and {found} in another."
+                    )
+    return first
 
 
 def from_spaces(observation_space: Any, action_space: Any) -> EnvSpec:
@@ -58,6 +96,11 @@ def from_space(space: Any, path: str = "observation", images: bool = True) -> Tr
             if isinstance(space, spaces.Tuple):
                 return parts
             return {CHOICE: Category(len(parts), dtype="int64"), OPTIONS: parts}
+    if type(space).__module__.startswith("gym."):
+        raise MatineeError(
+            f"The space at {path} is a {type(space).__name__} of the old gym package. "
+            "Take it from gymnasium.spaces instead."
+        )
     raise MatineeError(
         f"The space at {path} is a {type(space).__name__}, which is not supported. Wrap the "
         "environment so that it uses Gymnasium's spaces of fixed shape: Box, Discrete, "

@@ -1,7 +1,6 @@
 """Lanes over a user's Gymnasium vector environment, in any autoreset mode."""
 
-import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,12 +9,17 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from ..utils.errors import MatineeError
 from ..utils.specs import CHOICE, MASK, Tree, branch_sizes
-from ..utils.values import in_declared_types, pick_lane
+from ..utils.values import in_declared_types, numbers, pick_lane
 from .declare import DECLARATIONS, declare
 from .frames import Frame
-from .host import MASK_METHOD, Endings, GuardedLanes, episode_scalars, picture
-from .settings import EnvSettings
-from .spaces import from_spaces
+from .host import Endings, GuardedLanes, episode_scalars, picture
+from .limits import limit_in_force
+from .masks import MASK_METHOD, find_mask, late_mask_error
+from .parts import Parts
+from .precision import Precision
+from .results import explain_misuse, read_flags, read_reset, read_rewards, split_step
+from .settings import EnvSettings, trained_spec
+from .spaces import spec_of
 
 
 class VectorLanes(GuardedLanes):
@@ -25,58 +29,80 @@ class VectorLanes(GuardedLanes):
         self, env: Any, settings: EnvSettings, owned: bool, resets_lanes: bool = False
     ) -> None:
         self.env, self._owned, self._limit = env, owned, settings.max_episode_steps
-        base = env.unwrapped
-        self._has_parts = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        base, is_new = env.unwrapped, not trained_spec(settings)
+        spec = spec_of(env, "single_")
+        has_parts = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        self._parts = Parts(base, watches_precision=is_new) if has_parts else None
         # The attribute comes first, since Gymnasium shares one metadata dict between instances.
         labelled = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(base, "autoreset_mode", labelled))
+        # Without shared memory, a reset does not call off the autoreset that a worker has due.
+        self._autoreset_stays = (
+            isinstance(base, AsyncVectorEnv)
+            and not base.shared_memory
+            and self._mode == AutoresetMode.NEXT_STEP
+        )
         # Wrappers keep their own count of endings, which a reset out of turn would upset.
-        is_bare = self._has_parts and env is base
+        is_bare = has_parts and env is base and not self._autoreset_stays
         self._resets_lanes = resets_lanes or is_bare or self._mode == AutoresetMode.DISABLED
         if self._limit and not self._resets_lanes:
             raise MatineeError(
                 "max_episode_steps needs to reset single lanes, which this vector environment "
                 "cannot. Give it the limit when you make it."
             )
+        self.max_episode_steps = limit_in_force(settings, self.own_limits())
 
-        spec = from_spaces(env.single_observation_space, env.single_action_space)
-        self._mask_source = "observation" if spec.masked else None
-        if not spec.masked and branch_sizes(spec.action):
-            if MASK in self.reset_all([0] * env.num_envs)[1]:
-                self._mask_source = "info"
-            elif self._holder(MASK_METHOD) or self._parts_have(MASK_METHOD):
-                self._mask_source = "method"
-        spec = dataclasses.replace(spec, masked=self._mask_source is not None)
+        spec, self._mask_source = find_mask(
+            spec,
+            settings,
+            first_info=lambda: _lane_info(
+                self._read_reset(self.reset_all, [0] * env.num_envs)[1], 0
+            ),
+            has_method=self._has_mask_method,
+        )
         own = SimpleNamespace(**{name: self._attribute(name) for name in DECLARATIONS})
         super().__init__(declare(spec, settings, own), env.num_envs)
 
         self._fresh = Frame(self.spec, self.num_envs)
+        self._precision = Precision(self.spec.observation, is_active=is_new)
+        self._may_mask = bool(branch_sizes(spec.action)) and not spec.masked
         self._steps = np.zeros(self.num_envs, int)
         # Lanes that the environment ended on this step, and those whose next step is a filler.
         self._finished, self._waiting = np.zeros((2, self.num_envs), bool)
 
+    def own_limits(self) -> list[int | None]:
+        if self._parts:
+            return self._parts.own_limits()
+        registration = self.env.unwrapped.spec
+        return [registration.kwargs.get("max_episode_steps") if registration else None]
+
     def reset_all(self, seeds: list[int] | None) -> tuple[Any, Any]:
-        return self.env.reset(seed=seeds if seeds is None or self._has_parts else seeds[0])
+        return self.env.reset(seed=seeds if seeds is None or self._parts else seeds[0])
 
     def reset_some(self, chosen: np.ndarray) -> tuple[Any, Any]:
         return self.env.reset(options={"reset_mask": chosen.copy()})
 
     def seed(self, seeds: list[int]) -> None:
-        self._write(self.start, *self.reset_all(seeds))
-        self._steps[:] = self._finished[:] = self._waiting[:] = 0
+        observation, info = self._read_reset(self.reset_all, seeds)
+        if self._precision.is_watching:
+            self._precision.note(observation, batch=(self.num_envs,))
+        self._write(self.start, observation, info)
+        self._steps[:] = self._finished[:] = 0
+        self._waiting &= self._autoreset_stays
 
     def advance(self, action: Tree) -> Endings:
         batch = _batch(self.spec.action, in_declared_types(self.spec.action, action))
-        observation, reward, terminated, truncated, info = self.env.step(batch)
-        for name, value in [
-            ("reward", reward),
-            ("terminated", terminated),
-            ("truncated", truncated),
-        ]:
-            if np.shape(value) != (self.num_envs,):
-                raise MatineeError(
-                    f"The {name} of {self.num_envs} environments has the shape {np.shape(value)}."
-                )
+        observation, reward, terminated, truncated, info = split_step(
+            self._call(self.env.step, batch)
+        )
+        lanes = (self.num_envs,)
+        reward = read_rewards(reward, lanes)
+        terminated = read_flags("terminated", terminated, lanes)
+        truncated = read_flags("truncated", truncated, lanes)
+        if self._precision.is_due():
+            self._precision.note(observation, reward, lanes)
+        if self._may_mask and MASK in info:
+            raise late_mask_error()
         self.successor.reward[:] = reward
         self.discount[:] = np.logical_not(terminated)
         ended = np.logical_or(terminated, truncated, out=self._finished)
@@ -91,7 +117,7 @@ class VectorLanes(GuardedLanes):
         for lane in ended.nonzero()[0].tolist():
             own = _lane_info(info, lane)
             if resets_itself and self._finished[lane]:
-                own = self._swap_in_final(lane, own)
+                own = self._swap_in_final(lane, own, terminated[lane])
             endings[lane] = episode_scalars(own)
         return endings
 
@@ -105,17 +131,18 @@ class VectorLanes(GuardedLanes):
             self.start.copy_from(self._fresh, automatic)
             chosen &= ~automatic
         elif not self._resets_lanes:
-            self.start.mask[automatic] = self._waiting[automatic] = True
+            self.start.write_mask(automatic, None, optional=True)
+            self._waiting[automatic] = True
             chosen &= ~automatic
         if not chosen.any():
             return lanes
         if self._resets_lanes:
-            self._write(self._fresh, *self.reset_some(chosen), optional=~chosen)
+            self._write(self._fresh, *self._read_reset(self.reset_some, chosen), optional=~chosen)
             self.start.copy_from(self._fresh, chosen)
             return lanes
         # After a fault there is no other way, so the healthy episodes are cut short too.
-        self._write(self.start, *self.reset_all(None))
-        self._waiting[:] = False
+        self._write(self.start, *self._read_reset(self.reset_all, None))
+        self._waiting &= self._autoreset_stays
         return range(self.num_envs)
 
     def render(self) -> np.ndarray:
@@ -125,34 +152,50 @@ class VectorLanes(GuardedLanes):
         if self._owned:
             self.env.close()
 
-    def _swap_in_final(self, lane: int, info: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return self._parts.call(method, argument) if self._parts else method(argument)
+        except (TypeError, ValueError) as error:
+            explain_misuse(error)
+            raise
+
+    def _read_reset(self, method: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
+        return read_reset(self._call(method, argument))
+
+    def _swap_in_final(self, lane: int, info: dict[str, Any], terminated: bool) -> dict[str, Any]:
         """Set the next episode's start aside, and return the ending step's own info."""
         if "final_obs" not in info:
             raise MatineeError("In SAME_STEP mode, an ending must come with info['final_obs'].")
         final, info = info["final_obs"], info.get("final_info", {})
         self._fresh.copy_from(self.successor, lane)
         self._fresh.reward[lane] = 0
-        self.successor.write[lane](final)
-        if self.spec.masked:
+        if terminated:
+            self.successor.write_final(lane, final)
+        else:
+            self.successor.write[lane](final)
+        if source := self._mask_source:
             # A method can no longer tell the final mask, so then every option is allowed.
-            source = final if self._mask_source == "observation" else info
-            self.successor.write_mask(lane, source.get(MASK), optional=True)
+            mask = None if source.place == "method" else source.pick(final, info)
+            self.successor.write_mask(lane, mask, optional=True)
         return info
 
     def _write(self, frame: Frame, observation: Any, info: Any, optional: Any = None) -> None:
         """Fill a frame. The lanes marked in `optional` need not have a mask."""
         frame.write_all(observation)
-        if not self.spec.masked:
+        if not self._mask_source:
             return
-        if self._mask_source == "method":
+        place, name = self._mask_source
+        if place == "method":
             holder = self._holder(MASK_METHOD)
             masks = (
                 getattr(holder, MASK_METHOD)() if holder else self.env.unwrapped.call(MASK_METHOD)
             )
         else:
-            source = observation if self._mask_source == "observation" else info
-            batched = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
-            masks = [_lane_info(batched, lane).get(MASK) for lane in range(self.num_envs)]
+            source = observation if place == "observation" else info
+            batched = {key: source[key] for key in (name, f"_{name}") if key in source}
+            masks = [_lane_info(batched, lane).get(name) for lane in range(self.num_envs)]
+        if len(masks) != self.num_envs:
+            masks = numbers(masks, frame.mask.shape, f"The {MASK}")
         for lane, mask in enumerate(masks):
             frame.write_mask(lane, mask, optional is not None and optional[lane])
 
@@ -163,12 +206,14 @@ class VectorLanes(GuardedLanes):
             env = env.env
         return env if hasattr(env, name) else None
 
-    def _parts_have(self, name: str) -> bool:
-        return self._has_parts and self.env.unwrapped.call("has_wrapper_attr", name)[0]
+    def _has_mask_method(self) -> bool:
+        if holder := self._holder(MASK_METHOD):
+            return callable(getattr(holder, MASK_METHOD))
+        return bool(self._parts and self._parts.have(MASK_METHOD))
 
     def _attribute(self, name: str) -> Any:
-        if not self._holder(name) and self._parts_have(name):
-            return self.env.unwrapped.call("get_wrapper_attr", name)[0]
+        if self._parts and not self._holder(name):
+            return self._parts.attribute(name)
         return getattr(self._holder(name), name, None)
 
 

@@ -18,6 +18,7 @@ from ..utils.errors import MatineeError
 from .frames import byte_views
 from .host import Endings
 from .make import single_lanes
+from .processes import descendants, kill
 from .single import SingleLanes
 
 _SECONDS_BETWEEN_LOOKS = 1
@@ -41,7 +42,7 @@ class Worker:
         self._cleanup.callback(lanes.close)
         self._views = byte_views([*lanes.successor.arrays, lanes.discount], slice(None))
         self._is_nested = tree.is_nested(lanes.spec.action)
-        return lanes.spec
+        return lanes.spec, lanes.max_episode_steps
 
     def seed(self, seeds: list[int]) -> tuple[Any, list[np.ndarray]]:
         self.lanes.seed(seeds)
@@ -64,6 +65,8 @@ class Worker:
 def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
     """Answer requests until the parent closes the pipes."""
     threading.Thread(target=_leave_after, args=[parent], daemon=True).start()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _let_go(replies))
     with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError, OSError), replies:
         worker = Worker(cleanup)
         while True:
@@ -72,10 +75,21 @@ def serve(requests: IO[bytes], replies: IO[bytes], parent: int) -> None:
                 reply = True, getattr(worker, command)(request)
             except MatineeError as error:
                 reply = False, str(error)
-            except Exception as error:
+            except SystemExit as error:
+                reply = (
+                    False,
+                    f"the environment called sys.exit({error.code!r}).\n\n{traceback.format_exc()}",
+                )
+            except BaseException as error:
                 reply = False, f"{error!r}\n\n{traceback.format_exc()}"
             replies.write(pickle.dumps(reply))
             replies.flush()
+
+
+def _let_go(pipe: IO[bytes]) -> None:
+    """A child that held this pipe open would hide the worker's death from the parent."""
+    if not pipe.closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), pipe.fileno(), inheritable=False)
 
 
 def _leave_after(parent: int) -> None:
@@ -85,4 +99,5 @@ def _leave_after(parent: int) -> None:
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
     time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # for the environments to close, if they still can
+    kill(descendants(os.getpid()))
     os._exit(1)

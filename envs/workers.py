@@ -7,6 +7,7 @@ A request goes down its standard input, and one reply comes back up its standard
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -22,8 +23,11 @@ from ..utils.errors import MatineeError
 from ..utils.specs import Tree
 from .frames import byte_views
 from .host import Endings, GuardedLanes
+from .limits import longest
+from .processes import descendants, kill
 from .registry import registrations
 from .settings import EnvSettings
+from .spaces import common_spec
 
 # This runs before anything can print into the replies. Signals are left to the parent, which
 # saves the run first. SIGTERM gets a handler, since a simulator's children would inherit SIG_IGN.
@@ -60,11 +64,20 @@ class WorkerLanes(GuardedLanes):
         self._stop = weakref.finalize(self, _stop, self._processes)
         for _ in groups:
             command = [sys.executable, "-P", "-c", _BOOTSTRAP]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            # A session of its own keeps a hang-up from it, and marks all that it starts.
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
             self._processes.append(process)
             _send(process, (sys.path, os.getpid()))
-        specs = self._ask("make", {w: (recipe, len(group)) for w, group in enumerate(groups)})
-        super().__init__(specs[0], num_envs)
+        made = self._ask("make", {w: (recipe, len(group)) for w, group in enumerate(groups)})
+        specs, limits = zip(*made.values(), strict=True)
+        try:
+            super().__init__(common_spec(specs), num_envs)
+        except MatineeError:
+            self._stop()
+            raise
+        self.max_episode_steps = longest(limits)
         self._views = [byte_views([*self.successor.arrays, self.discount], s) for s in self._spans]
 
     def seed(self, seeds: list[int]) -> None:
@@ -133,15 +146,22 @@ def _send(process: "subprocess.Popen[bytes]", message: Any) -> None:
 
 
 def _stop(processes: list["subprocess.Popen[bytes]"]) -> None:
-    """Closing its pipes tells a worker to close its environments and leave."""
-    for process in processes:
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            with contextlib.suppress(OSError):
-                pipe.close()
-    deadline = time.monotonic() + _SECONDS_TO_CLOSE
-    for process in processes:
-        try:
-            process.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
+    """Closing its pipes tells a worker to close its environments and leave. The rest is killed."""
+    offspring = [child for p in processes if p.poll() is None for child in descendants(p.pid)]
+    try:
+        for process in processes:
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                with contextlib.suppress(OSError):
+                    pipe.close()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+    finally:  # also after a second interruption
+        kill(offspring)
+        for process in processes:
+            if hasattr(os, "killpg"):  # which finds the orphans of a worker that has died
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.wait()

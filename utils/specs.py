@@ -20,6 +20,8 @@ Tree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
 MASK = "action_mask"
+# What other libraries call it. These count only where they have the size of a mask.
+MASK_ALIASES = ("legal_action_mask", "legal_actions_mask", "action_masks")
 # Gymnasium's `OneOf` is a dict with these two keys: a `Category`, and a tuple of spec trees.
 CHOICE, OPTIONS = "$choice", "$options"
 # Simulators often write "no bound" as the largest float32.

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from ...utils.errors import MatineeError
+from ..processes import kill
 from . import process, schema
 from .errors import BadMessage, GameFailed, GameQuit, WaitInterrupted
 from .schema import Proto
@@ -128,7 +129,7 @@ class Game:
             else:
                 self.server.dismissed.wait(min(seconds, 1))
         finally:
-            process.kill(self._family)
+            kill(self._family)
             if self._process:
                 self._process.wait()
             self.server.close()

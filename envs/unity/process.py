@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from ...utils.errors import MatineeError
+from ..processes import descendants
 from .settings import UnitySettings
 
 
@@ -68,12 +69,5 @@ def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
     """A running process with all that it started: the build may be a script around the game."""
     with contextlib.suppress(psutil.NoSuchProcess):
         if process.poll() is None:
-            parent = psutil.Process(process.pid)
-            return [parent, *parent.children(recursive=True)]
+            return [psutil.Process(process.pid), *descendants(process.pid)]
     return []
-
-
-def kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()

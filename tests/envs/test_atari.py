@@ -1,8 +1,9 @@
+import gymnasium
 import numpy as np
 import pytest
 from gym_toys import play
 
-from matinee import make_env
+from matinee import MatineeError, make_env
 from matinee.envs import video_args
 from matinee.utils import Image
 
@@ -31,3 +32,25 @@ def test_rewards_are_raw_and_an_episode_is_a_whole_game():
 
 def test_an_obs_type_turns_the_preprocessing_off():
     assert make_env("ALE/Pong-v5", env_args={"obs_type": "ram"}).spec.observation.shape == (128,)
+
+
+@pytest.mark.parametrize("option", ["reward_clipping", "episodic_life"])
+def test_a_vector_whose_returns_are_no_scores_is_refused(option):
+    options = {} if option == "reward_clipping" else {"reward_clipping": False, option: True}
+    with pytest.raises(MatineeError, match=f"not the game's score.* {option}=False"):
+        make_env(
+            lambda: gymnasium.vector.VectorWrapper(gymnasium.make_vec("ALE/Pong-v5", **options))
+        )
+
+
+def test_a_vector_with_raw_rewards_is_taken():
+    lanes = make_env(gymnasium.make_vec("ALE/SpaceInvaders-v5", reward_clipping=False))
+    assert lanes.max_episode_steps == 108_000 // 4
+    assert max(step.reward[0] for _, step in play(lanes, 200, lambda _: np.ones(1, int))) >= 5
+
+
+def test_max_episode_steps_replaces_the_emulators_limit():
+    limits = [
+        make_env("ALE/Pong-v5", max_episode_steps=n).max_episode_steps for n in (None, 40_000)
+    ]
+    assert limits == [108_000 // 4, 40_000]

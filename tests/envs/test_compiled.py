@@ -131,6 +131,11 @@ def allowed(count):
 
 
 MASK_SOURCES = {
+    "another name": {
+        "observation_spec": {"n": Real(), "legal_action_mask": Category(2, (2,))},
+        "reset": lambda key: (0, {"n": 0, "legal_action_mask": allowed(0)}),
+        "step": lambda k, n, a: (n + 1, {"n": n, "legal_action_mask": allowed(n + 1)}, 0, 0, {}),
+    },
     "method": {"action_masks": allowed},
     "info": {
         "reset": lambda key: (0, 0, {"action_mask": allowed(0)}),
@@ -219,12 +224,12 @@ def test_resets_run_only_when_a_lane_ends_under_vmap_and_shard_map():
     ("members", "message"),
     [
         ({"reset": lambda key: 0}, r"reset must return \(state, observation\)"),
-        ({"reset": lambda key: (0, jnp.zeros(2))}, r"shape \(2,\), but \(\)"),
+        ({"reset": lambda key: (0, jnp.zeros(2))}, r"shape \(2,\), but it should be one"),
         ({"reset": lambda key: ("text", 0)}, "state must hold only"),
         ({"step": lambda *_: (0, 0, 0, False)}, "step must return"),
-        ({"step": lambda *_: (0, 0, 0, False, None)}, "info must be a dict"),
-        ({"step": lambda *_: (0, 0, jnp.ones(2), False, {})}, "reward must be one number"),
-        ({"step": lambda *_: (0, 0, 0, None, {})}, "terminated must be one number"),
+        ({"step": lambda *_: (0, 0, 0, False, 3)}, "info should be a dict, not the int 3"),
+        ({"step": lambda *_: (0, 0, jnp.ones(2), False, {})}, r"reward has the shape \(2,\)"),
+        ({"step": lambda *_: (0, 0, 0, "no", {})}, "terminated should be one real number"),
         ({"step": lambda *_: (jnp.ones(2), 0, 0, 0, {})}, r"int32\[\] after reset but float32\[2"),
         ({"step": lambda *_: ({"n": 0}, 0, 0, 0, {})}, "keep its structure"),
         ({"step": lambda k, n, a: (n, 1 if a else 0, 0, 0, {})}, "step cannot be compiled"),

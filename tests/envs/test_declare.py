@@ -6,6 +6,7 @@ import pytest
 from matinee import MatineeError
 from matinee.envs import EnvSettings
 from matinee.envs.declare import declare
+from matinee.envs.settings import TrainedSettings
 from matinee.utils import Argument, Category, Entities, EnvSpec, Image, Real
 
 SPEC = EnvSpec(
@@ -60,12 +61,72 @@ def test_a_declaration_in_another_form_is_taken_or_refused_but_never_dropped():
     assert declared(SimpleNamespace(privileged={"depth"})).privileged == ("depth",)
     bounded = declared(SimpleNamespace(action_bounds=np.array([-2, 2])))
     assert bounded == declared(action_bounds=(-2, 2)) != SPEC
-    with pytest.raises(MatineeError, match="privileged cannot be"):
+    with pytest.raises(MatineeError, match="Did you mean 'camera'"):
+        declared(SimpleNamespace(goals=["camra"]))
+    with pytest.raises(MatineeError, match=r"attribute privileged .* cannot be"):
         declared(SimpleNamespace(privileged=[1]))
 
 
 def test_attributes_that_only_share_a_name_are_no_declarations():
     assert declared(SimpleNamespace(entities=[object()], images={"wall": np.zeros(3)})) == SPEC
+    game = SimpleNamespace(entities=["orc"], goals=["win"], arguments={"mode": "fast"})
+    assert declared(game) == SPEC
+    assert declared(SimpleNamespace(privileged=[1]), privileged=()) == SPEC
+
+
+@pytest.mark.parametrize("bounds", [[(0, 4), (0, 7), (1, 2)], (4, 0), (0, 4), {"x": 1}])
+def test_attributes_that_could_change_nothing_are_left_alone(bounds):
+    spec = EnvSpec(Real(2), Real(3, -1, 1))
+    env = SimpleNamespace(action_bounds=bounds, privileged=["admin"])
+    assert declare(spec, EnvSettings(), env) == spec
+
+
+def test_action_bounds_that_would_bound_nothing_are_refused():
+    spec = EnvSpec(Real(2), Real(3, -1, 1))
+    with pytest.raises(MatineeError, match="action_bounds only gives bounds"):
+        declare(spec, EnvSettings(action_bounds=(0, 1)))
+    assert declare(spec, TrainedSettings(action_bounds=(0, 1), trained=spec)) == spec
+
+
+@pytest.mark.parametrize(
+    "keys, privileged, goals",
+    [
+        (["state", "privileged_state"], ("privileged_state",), ()),
+        (["actor", "camera", "critic"], ("critic",), ()),
+        (["film", "critic"], (), ()),
+        (["privileged_state"], (), ()),
+        (["achieved_goal", "desired_goal", "observation"], (), ("desired_goal",)),
+    ],
+)
+def test_usual_names_declare_unless_told_otherwise(keys, privileged, goals):
+    plain = EnvSpec(dict.fromkeys(keys, Real(2)), Category(2))
+    spec = declare(plain, EnvSettings())
+    assert (spec.privileged, spec.goals) == (privileged, goals)
+    assert declare(plain, EnvSettings(privileged=(), goals=())) == plain
+    assert declare(plain, TrainedSettings(trained=plain)) == plain
+
+
+def test_spaces_are_read_as_a_trained_agent_read_them_unless_settings_differ():
+    settings = {"images": {"camera": "no", "depth": "channels_first"}, "entities": ["state/foes"]}
+    trained = declared(**settings, privileged=["depth"], arguments={"xy": "kind=0"})
+    env = SimpleNamespace(privileged=["camera"], goals=["depth"])
+    assert declare(SPEC, TrainedSettings(trained=trained), env) == trained
+    assert declare(SPEC, TrainedSettings(**settings, trained=trained), env) == trained
+    assert declare(SPEC, TrainedSettings(privileged=(), trained=trained), env).privileged == ()
+
+
+@pytest.mark.parametrize(
+    "leaf, is_same",
+    [
+        (Real((3, 8, 8, 3), 0, 255, "uint8"), True),
+        (Real((3, 8, 8, 3), 0, 255), False),
+        (Real((3, 8, 8, 3), 0, 7, "uint8"), False),
+        (Real((4, 8, 8, 3), 0, 255, "uint8"), False),
+    ],
+)
+def test_a_trained_spec_counts_only_for_the_same_spaces(leaf, is_same):
+    own, trained = EnvSpec(Image((3, 8, 8, 3)), Category(2)), EnvSpec(leaf, Category(2))
+    assert declare(own, TrainedSettings(trained=trained)) == (trained if is_same else own)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,12 @@ class TestDmControl:
         action = make_env("dm_control:lqr-lqr_2_1", action_bounds=(-3, 3)).spec.action
         assert np.all(action.low == -3) and np.all(action.high == 3)
 
+    def test_a_tasks_own_limit_is_known_and_not_lengthened_in_silence(self, suite):
+        env = suite.load("cartpole", "swingup")
+        assert make_env(env).max_episode_steps == 1000
+        with pytest.raises(MatineeError, match="own limit of 1000"):
+            make_env(env, max_episode_steps=2000)
+
     def test_an_unknown_task_gets_a_suggestion(self, suite):
         with pytest.raises(MatineeError, match="Did you mean 'cartpole-swingup'"):
             make_env("dm_control:cartpole_swingup")

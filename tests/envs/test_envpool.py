@@ -45,6 +45,35 @@ def test_an_instance_with_nested_observations():
     assert history[0][1].observation["position"].shape == (2, 3)
 
 
+def test_a_pool_knows_its_limit_and_an_instance_cannot_lengthen_it():
+    assert make_env("envpool:Pendulum-v1").max_episode_steps == 200
+    with pytest.raises(MatineeError, match="own limit of 200"):
+        make_env(envpool.make_gymnasium("Pendulum-v1"), max_episode_steps=203)
+
+
+def test_legal_actions_are_a_mask():
+    lanes = make_env("envpool:Play2048-v1", 2)
+    assert lanes.spec.masked and lanes.max_episode_steps is None
+    history = play(lanes, 300, lambda mask: mask.argmax(1))
+    assert any(step.ended.any() for _, step in history)
+    assert not all(step.mask.all() for _, step in history)
+    assert all(step.valid.all() and (step.reward >= 0).all() for _, step in history)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task, hidden",
+    [
+        ("Go1JoystickFlatTerrain-v1", "privileged_state"),
+        ("Mjlab-Velocity-Flat-Unitree-Go1-v0", "critic"),
+    ],
+)
+def test_only_the_critic_sees_what_is_meant_for_it(task, hidden):
+    lanes = make_env(f"envpool:{task}")
+    assert lanes.spec.privileged == (hidden,)
+    lanes.close()
+
+
 def test_atari_rewards_are_raw():
     lanes = make_env("envpool:SpaceInvaders-v5")
     assert lanes.spec.observation == Image((4, 84, 84), channels_first=True)

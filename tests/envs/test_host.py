@@ -1,13 +1,17 @@
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
 from gym_toys import Counter, Faulty, Masked, Sampler, pairs, play
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
-from gymnasium.wrappers import TransformObservation, TransformReward
+from gymnasium.wrappers import FrameStackObservation, TimeLimit, TransformObservation
 
 from matinee import MatineeError, make_env
 from matinee.envs.lanes import EMPTY_MASK, faults
+from matinee.envs.spaces import from_spaces
+from matinee.utils import Image
 
 KINDS = [
     "functions",
@@ -99,6 +103,26 @@ def test_masks_follow_the_observation(two_lanes, source):
                 assert list(mask[0]) == list(np.roll([1, 1, 0, 0], time))
 
 
+@pytest.mark.parametrize("source", ["observation", "info"])
+@pytest.mark.parametrize("vectorised", [False, True])
+def test_a_mask_is_found_under_another_usual_name(source, vectorised):
+    def lanes(**options):
+        make = partial(Masked, source, key="legal_action_mask")
+        return make_env(VectorWrapper(SyncVectorEnv([make])) if vectorised else make, **options)
+
+    assert list(lanes().spec.observation) == ["time"]
+    history = play(lanes(), 2, act=lambda mask: mask.argmax(1))
+    assert [step.mask[0].tolist() for _, step in history] == [[0, 1, 1, 0], [0, 0, 1, 1]]
+    env = Masked(source, key="legal_action_mask")
+    unmasked = from_spaces(env.observation_space, env.action_space)
+    assert lanes(trained=unmasked).spec == unmasked and not unmasked.masked
+
+
+def test_an_entry_of_another_size_is_no_mask():
+    space = spaces.Dict(legal_action_mask=spaces.MultiBinary(3), x=spaces.Discrete(2))
+    assert not make_env(Sampler(space, spaces.Discrete(2))).spec.masked
+
+
 def test_an_empty_mask_before_a_decision_is_a_fault(two_lanes):
     _, step = play(two_lanes(lambda: Masked(empty_at=1)), 1)[0]
     assert list(step.fault) == [EMPTY_MASK] * 2
@@ -140,9 +164,9 @@ def test_a_bad_start_is_a_fault_and_is_drawn_again():
 
 
 def test_a_bad_first_reset_is_an_error():
-    with pytest.raises(MatineeError, match="environment 0, observation is not finite"):
+    with pytest.raises(MatineeError, match="environment 0, the observation is not finite"):
         make_env(TransformObservation(Counter(), lambda _: [np.nan], None)).reset([0])
-    with pytest.raises(MatineeError, match="action_mask allows no option"):
+    with pytest.raises(MatineeError, match="action_mask forbids every option"):
         make_env(Masked(empty_at=0)).reset([0])
 
 
@@ -151,9 +175,9 @@ def test_a_bad_first_reset_is_an_error():
     [
         ({"a": 0.0, "b": (0, 0)}, r"observation/a has the shape \(\), but \(3,\)"),
         ({"a": np.zeros(1), "b": (0, 0)}, r"observation/a has the shape \(1,\)"),
-        ({"a": np.zeros((1, 3)), "b": (0, 0)}, r"observation/a has the shape \(1, 3\)"),
-        ({"a": None, "b": (0, 0)}, "observation/a should be numbers"),
-        ({"a": np.zeros(3), "b": (0, [0])}, r"observation/b/1 has the shape \(1,\)"),
+        ({"a": np.zeros((2, 3)), "b": (0, 0)}, r"observation/a has the shape \(2, 3\)"),
+        ({"a": None, "b": (0, 0)}, "observation/a should be real numbers, not None"),
+        ({"a": np.zeros(3), "b": (0, [0, 0])}, r"observation/b/1 has the shape \(2,\)"),
         ({"a": np.zeros(3), "b": (0, 0, 0)}, "observation/b should be a tuple of 2"),
         ({"a": np.zeros(3), "b": 0}, "observation/b should be a tuple of 2"),
         ({"a": np.zeros(3)}, r"lacks the keys \['b'\]"),
@@ -167,15 +191,17 @@ def test_an_observation_that_breaks_its_space_is_named(value, message):
         make_env(env).reset([0])
 
 
-@pytest.mark.parametrize("reward", [None, np.ones(2), [1.0], "a"])
-def test_a_reward_must_be_one_number(reward):
-    with pytest.raises(MatineeError, match="`step` should return"):
-        play(make_env(TransformReward(Counter(), lambda _: reward)), 1)
-
-
-@pytest.mark.parametrize("reward", [2, np.float32(2), np.full(1, 2.0), np.array(2)])
-def test_any_one_number_is_a_reward(reward):
-    assert play(make_env(TransformReward(Counter(), lambda _: reward)), 1)[0][1].reward == [2]
+def test_stacked_frames_are_images():
+    colour, grey = (spaces.Box(0, 255, shape, np.uint8) for shape in [(20, 20, 3), (20, 20)])
+    space = spaces.Dict(colour=colour, grey=grey, depth=spaces.Box(0, 1, (1, 20, 20)))
+    lanes = make_env(FrameStackObservation(Sampler(space, spaces.Discrete(2)), 3))
+    assert lanes.spec.observation == {
+        "colour": Image((3, 20, 20, 3)),
+        "depth": Image((3, 1, 20, 20), "float32", channels_first=True),
+        "grey": Image((3, 20, 20), channels_first=True),
+    }
+    before, step = play(lanes, 1)[0]
+    np.testing.assert_array_equal(before["colour"][0, 1:], step.observation["colour"][0, :2])
 
 
 def test_the_old_gym_interface_is_refused():
@@ -220,6 +246,28 @@ def test_max_episode_steps_truncates(two_lanes):
     history = play(two_lanes(lambda: Counter(9, "terminated"), max_episode_steps=2), 4)
     assert pairs(history) == [(0, 1), (1, 2)] * 2
     assert all(step.discount.all() for _, step in history)
+
+
+def test_lanes_know_the_environments_own_limit(two_lanes):
+    assert two_lanes(lambda: gymnasium.Wrapper(TimeLimit(Counter(), 7))).max_episode_steps == 7
+
+
+@pytest.mark.slow
+def test_an_async_limit_is_not_lengthened_in_silence():
+    def vector():
+        return AsyncVectorEnv([lambda: TimeLimit(Counter(9), 2)], context="spawn")
+
+    with pytest.raises(MatineeError, match="cannot lengthen this environment's own limit of 2"):
+        make_env(vector, max_episode_steps=4)
+
+
+@pytest.mark.slow
+def test_without_shared_memory_no_filler_step_passes_for_real():
+    lanes = make_env(lambda: AsyncVectorEnv([Counter], shared_memory=False, context="spawn"))
+    for steps in (7, 5):  # the second reset comes when an autoreset is due
+        assert pairs(play(lanes, steps))[:3] == [(0, 1), (1, 2), (2, 3)]
+    assert all(after == before + 1 for before, after in pairs(play(lanes, 8)))
+    lanes.close()
 
 
 def test_lanes_differ_and_the_same_seeds_repeat(two_lanes):

@@ -1,4 +1,7 @@
+import os
+import random
 import sys
+import warnings
 
 import gymnasium
 import numpy as np
@@ -85,6 +88,48 @@ def test_only_environments_made_here_are_closed():
     assert not given.closed and not made.closed
     lanes.close()
     assert made.closed
+
+
+def test_a_failing_close_leaves_no_other_environment_open():
+    envs = [Counter() for _ in range(3)]
+    envs[1].close = lambda: 1 / 0
+    lanes = make_env(iter(envs).__next__, 3)
+    with pytest.raises(ZeroDivisionError):
+        lanes.close()
+    assert envs[0].closed and envs[2].closed
+
+
+def test_the_users_objects_and_random_state_are_left_as_they_were():
+    def state():
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            [*warnings.filters],
+            {**os.environ},
+            [*gymnasium.registry],
+        )
+
+    limited = TimeLimit(Counter(9), 2)
+    env, vector, before = gymnasium.Wrapper(limited), SyncVectorEnv([Counter]), state()
+    parts = vector.envs
+    for lanes in (make_env(lambda: env, max_episode_steps=4), make_env(VectorWrapper(vector))):
+        play(lanes, 5)
+        lanes.close()
+    assert env.env is limited and vector.envs is parts and state() == before
+
+
+@pytest.mark.parametrize(
+    "env, settings, limit",
+    [
+        ("CartPole-v1", {}, 500),
+        ("CartPole-v1", {"max_episode_steps": 40_000}, 40_000),
+        (Counter, {}, None),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), {}, 500),
+        (lambda: make_env(Counter, max_episode_steps=3), {}, 3),
+    ],
+)
+def test_lanes_know_their_time_limit(env, settings, limit):
+    assert make_env(make_env(env, **settings)).max_episode_steps == limit
 
 
 def test_instances_bring_their_own_number_of_lanes():

@@ -1,16 +1,19 @@
+import contextlib
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import gym_toys
+import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
 import tree
-from gym_toys import Counter, Faulty, Masked, pairs, play
+from gym_toys import Counter, Faulty, Forking, Masked, pairs, play
 
 from matinee import MatineeError, make_env
 
@@ -41,7 +44,12 @@ def test_and_signals_a_worker_copies_arrays_and_leaves_ctrl_c_to_the_parent():
 
 
 @pytest.mark.parametrize(
-    "fault, message", [("raise", "(?s)the gearbox jammed.*gym_toys.py"), ("exit", "exit code 7")]
+    "fault, message",
+    [
+        ("raise", "(?s)the gearbox jammed.*gym_toys.py"),
+        ("exit", "exit code 7"),
+        ("quit", r"sys\.exit\(0\)"),
+    ],
 )
 def test_a_failure_names_the_worker_and_leaves_no_process(fault, message):
     lanes = make_env(Faulty, 4, workers=2, env_args={"fault": fault, "seed": 3})
@@ -58,6 +66,43 @@ def test_a_killed_worker_is_reported():
     workers_of()[0].kill()
     with pytest.raises(MatineeError, match=r"Worker 0 .* died"):
         play(lanes, 1)
+
+
+def test_a_simulator_that_allows_one_copy_in_a_process_gets_a_worker_for_each():
+    made = []
+
+    def only_one():
+        if made:
+            raise OSError("the simulator is already in use")
+        made.append(True)
+        return gymnasium.wrappers.TimeLimit(Counter(), 2)
+
+    lanes = make_env(only_one, 2, workers=2)
+    assert pairs(play(lanes, 3), 1) == [(0, 1), (1, 2), (0, 1)]
+    assert lanes.max_episode_steps == 2 and not made
+    lanes.close()
+    with pytest.raises(MatineeError, match=r"already in use.* as many workers as num_envs"):
+        make_env(only_one, 2)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.parametrize("fault", ["exit", "hang"])
+def test_no_child_of_a_dead_or_hung_worker_is_left(fault, monkeypatch):
+    monkeypatch.setattr("matinee.envs.workers._SECONDS_TO_CLOSE", 0.1)
+    lanes = make_env(Forking, workers=1, env_args={"fault": fault, "seed": 0, "at": 1})
+    child = psutil.Process(int(lanes.reset([0])[0].item()))
+    if fault == "hang":
+        monkeypatch.setattr(lanes, "_receive", lambda _: signal.default_int_handler(2, None))
+    with pytest.raises(KeyboardInterrupt if fault == "hang" else MatineeError):
+        lanes.step(np.zeros(1, int))
+    assert not workers_of()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert any(child.status() == psutil.STATUS_ZOMBIE or time.sleep(0.01) for _ in range(3000))
+
+
+def test_workers_are_refused_for_a_vector_environment():
+    with pytest.raises(MatineeError, match=r"workers are for .* not for a SyncVectorEnv"):
+        make_env(lambda: gymnasium.vector.SyncVectorEnv([Counter]), workers=1)
 
 
 def test_a_function_that_cannot_be_sent_is_explained():

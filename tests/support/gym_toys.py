@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import time
 
 import gymnasium
@@ -75,11 +76,12 @@ class Masked(gymnasium.Env):
 
     action_space = spaces.Discrete(4)
 
-    def __init__(self, source="info", length=3, empty_at=None):
+    def __init__(self, source="info", length=3, empty_at=None, key="action_mask"):
+        self.key = key
         self.source, self.length, self.empty_at = source, length, empty_at
         parts = {"time": spaces.Box(0, length, ())}
         if source == "observation":
-            parts["action_mask"] = spaces.MultiBinary(4)
+            parts[key] = spaces.MultiBinary(4)
         if source == "method":
             self.action_masks = self.allowed
         self.observation_space = spaces.Dict(parts)
@@ -91,7 +93,7 @@ class Masked(gymnasium.Env):
     def observe(self):
         observation, info = {"time": np.array(self.time, np.float32)}, {}
         if self.source != "method":
-            (info if self.source == "info" else observation)["action_mask"] = self.allowed()
+            (info if self.source == "info" else observation)[self.key] = self.allowed()
         return observation, info
 
     def reset(self, *, seed=None, options=None):
@@ -126,10 +128,68 @@ class Faulty(Counter):
                     raise RuntimeError("the gearbox jammed")
                 case "exit":
                     os._exit(7)
+                case "quit":
+                    sys.exit(0)
                 case "hang":
                     print("hanging", flush=True)
                     time.sleep(600)
         return observation, reward, *rest
+
+
+class Forking(Faulty):
+    """Forks a child that would live on, and observes its process id."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if not (child := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        return np.float32([child]), {}
+
+
+class Returning(gymnasium.Env):
+    """Returns `usual`, and at its second step the values in `odd`, by the names of the fields."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, usual, **odd):
+        self.observation_space, self.usual, self.odd = space, usual, odd
+
+    def action_masks(self):
+        return self.odd.get("mask", [1, 1]) if self.steps == 2 else [1, 1]
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.usual, {}
+
+    def step(self, action):
+        self.steps += 1
+        usual = {"observation": self.usual, "reward": 0.0, "terminated": False}
+        usual |= {"truncated": False, "info": {}}
+        odd = self.odd if self.steps == 2 else {}
+        return odd.get("result", tuple(odd.get(name, value) for name, value in usual.items()))
+
+
+class Streaming(gymnasium.Env):
+    """Observes `observe(t, random)` and pays `pay(t, random)`, without end."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, observe=lambda t, random: [0], pay=lambda t, random: 0.0, dtype=float):
+        self.observe, self.pay = observe, pay
+        self.observation_space = spaces.Box(
+            -np.inf, np.inf, np.shape(observe(0, self.np_random)), dtype
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.asarray(self.observe(0, self.np_random)), {}
+
+    def step(self, action):
+        self.steps += 1
+        observation = np.asarray(self.observe(self.steps, self.np_random))
+        return observation, self.pay(self.steps, self.np_random), False, False, {}
 
 
 def play(lanes, steps, act=None, seeds=None):

@@ -9,7 +9,7 @@ from matinee import MatineeError
 from matinee.envs.spaces import from_space
 from matinee.utils import Category, Real
 from matinee.utils.specs import CHOICE, OPTIONS, map_leaves
-from matinee.utils.values import conform, conform_mask, in_declared_types, pick_lane
+from matinee.utils.values import conform, conform_mask, in_declared_types, mask_as_given, pick_lane
 
 
 @given(any_space)
@@ -37,8 +37,8 @@ def test_the_unchosen_options_of_a_one_of_are_zero():
         ({"a": Real()}, {"b": 1}, "lacks the keys"),
         ({"a": Real()}, [1], "should be a dict"),
         ((Real(), Real()), (1,), "tuple of 2"),
-        (Real(), None, "should be numbers"),
-        (Real(2), [[1], 2], "should be numbers"),
+        (Real(), None, "should be one real number, not None"),
+        (Real(2), [[1], 2], "should be real numbers"),
         *(
             ({CHOICE: Category(1), OPTIONS: (Real(),)}, value, "index below 1")
             for value in [(1, 0.0), (-1, 0.0), (0.5, 0.0), 0, (0,)]
@@ -54,7 +54,7 @@ def test_masks_join_in_the_order_of_the_action():
     mask = {"b": np.array([[0, 1], [1, 0]]), "a": np.array([[2], [0]]), "c": None}
     expected = [[True, False, True], [False, True, False]]
     assert conform_mask(mask, 3, (2,)).tolist() == expected
-    assert jax.jit(lambda x: conform_mask(x, 3, (2,), jnp))(mask).tolist() == expected
+    assert jax.jit(lambda x: mask_as_given(x, 3, (2,), jnp) > 0)(mask).tolist() == expected
     with pytest.raises(MatineeError, match="3 entries"):
         conform_mask(mask, 4, (2,))
 

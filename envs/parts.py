@@ -1,0 +1,221 @@
+"""The single environments within Gymnasium's `SyncVectorEnv` and `AsyncVectorEnv`.
+
+Gymnasium casts what they return while it batches it, so that a NaN becomes a termination and 0.5
+becomes category 0. For the length of one call, we stand between the vector and its parts.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector.utils import batch_space, create_empty_array, iterate
+
+from ..utils.errors import MatineeError
+from ..utils.specs import Leaf, Real, Tree, join, map_leaves
+from ..utils.values import as_given, breach, describe, narrow, numbers
+from .limits import own_limit
+from .precision import Precision
+from .results import PLAIN_FLAGS, PLAIN_REWARDS, read_reset, read_step
+from .spaces import from_space
+
+
+def refuse_shared(envs: list[Any]) -> None:
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+        raise MatineeError(
+            "Several lanes hold the same environment object. The function must make a new "
+            "environment each time it is called; `lambda: env` in a loop gives the last one only."
+        )
+
+
+class Parts:
+    def __init__(self, vector: Any, watches_precision: bool) -> None:
+        self._vector, self._is_local = vector, isinstance(vector, SyncVectorEnv)
+        self._space = vector.single_observation_space
+        self._spec = spec = _spec_of(self._space)
+        self._sees_observations = bool(spec) and (self._is_local or not vector.shared_memory)
+        # Leaves that are declared wider pass on whole, and are watched where they arrive.
+        self._precision = Precision(
+            map_leaves(lambda _, leaf: leaf if leaf.dtype == "float32" else None, spec),
+            watches_precision and self._sees_observations,
+        )
+        self._fit = _fitter(self._space, spec, "observation") if self._sees_observations else None
+        self._errors: list[MatineeError] = []
+        if self._is_local:
+            refuse_shared(vector.envs)
+            self._stand_ins: dict[str, Any] = {"envs": [_Part(env, self) for env in vector.envs]}
+        else:
+            self._stand_ins = {
+                "parent_pipes": [_Pipe(pipe, self) for pipe in vector.parent_pipes],
+                "error_queue": _Failures(vector.error_queue, self._space),
+            }
+        self._real = {name: getattr(vector, name) for name in self._stand_ins}
+
+    def call(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        """Call `step` or `reset` of the vector, or of a wrapper round it."""
+        self._precision.is_due()
+        vars(self._vector).update(self._stand_ins)
+        try:
+            result = method(argument)
+        finally:
+            vars(self._vector).update(self._real)
+            for index, pipe in enumerate(self._stand_ins.get("parent_pipes", ())):
+                if pipe is None:  # Gymnasium's mark for a worker that has failed
+                    self._vector.parent_pipes[index] = None
+        if self._errors:
+            error, self._errors = self._errors[0], []
+            raise error
+        return result
+
+    def have(self, name: str) -> bool:
+        return all(self._vector.call("has_wrapper_attr", name))
+
+    def attribute(self, name: str) -> Any:
+        """The first part's attribute, or None."""
+        return self._vector.call("get_wrapper_attr", name)[0] if self.have(name) else None
+
+    def own_limits(self) -> list[int | None]:
+        if self._is_local:
+            return [own_limit(env) for env in self._vector.envs]
+        has_limit = self.have("_max_episode_steps")
+        return list(self._vector.get_attr("_max_episode_steps")) if has_limit else [None]
+
+    def checked_reset(self, result: Any) -> tuple[Any, ...]:
+        observation, info = read_reset(result)
+        return self._observation(observation, is_used=True), info
+
+    def checked_step(self, result: Any) -> tuple[Any, ...]:
+        is_plain = (
+            type(result) is tuple
+            and len(result) == 5
+            and type(result[1]) in PLAIN_REWARDS
+            and type(result[2]) in PLAIN_FLAGS
+            and type(result[3]) in PLAIN_FLAGS
+            and type(result[4]) is dict
+        )
+        observation, reward, terminated, truncated, info = result if is_plain else read_step(result)
+        return self._observation(observation, not terminated), reward, terminated, truncated, info
+
+    def deferring(self, check: Callable[[Any], Any], result: Any, *harmless: Any) -> Any:
+        """An error waits until every reply is read, since the vector could not be closed before."""
+        try:
+            return check(result)
+        except MatineeError as error:
+            self._errors.append(error)
+            return self._blank(), *harmless
+
+    def _observation(self, observation: Any, is_used: bool) -> Any:
+        if not self._fit:
+            return observation
+        if self._precision.is_watching:
+            self._precision.note(observation)
+        try:
+            return self._fit(observation)
+        except MatineeError as error:
+            if is_used:
+                raise breach(error) from None
+            return self._blank()
+
+    def _blank(self) -> Any:
+        batch = batch_space(self._space, 1)
+        return next(iterate(batch, create_empty_array(self._space, 1)))
+
+
+class _Part(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, parts: Parts) -> None:
+        super().__init__(env)
+        self._parts = parts
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._parts.checked_reset(self.env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        return self._parts.checked_step(self.env.step(action))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
+class _Pipe:
+    """The vector's end of the connection to a worker."""
+
+    def __init__(self, pipe: Any, parts: Parts) -> None:
+        self._pipe, self._parts, self._command = pipe, parts, ""
+
+    def send(self, message: tuple[str, Any]) -> None:
+        self._command = message[0]
+        self._pipe.send(message)
+
+    def recv(self) -> tuple[Any, bool]:
+        (result, succeeded), parts = self._pipe.recv(), self._parts
+        if succeeded and self._command == "step":
+            result = parts.deferring(parts.checked_step, result, 0.0, False, False, {})
+        elif succeeded and self._command == "reset":
+            result = parts.deferring(parts.checked_reset, result, {})
+        return result, succeeded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pipe, name)
+
+
+class _Failures:
+    """The queue of the workers' errors, of which the vector raises the last."""
+
+    def __init__(self, queue: Any, space: spaces.Space) -> None:
+        self._queue, self._space = queue, space
+
+    def get(self) -> tuple[Any, ...]:
+        index, kind, error, trace = self._queue.get()
+        if "write_to_shared_memory(" in trace:
+            problem = MatineeError(f"the observation does not fit {self._space}: {error!r}.")
+            kind, error = MatineeError, str(breach(problem))
+        return index, kind, error, trace
+
+
+def _spec_of(space: spaces.Space) -> Tree:
+    """None for a space such as Text, which a wrapper of the vector may yet turn into numbers."""
+    try:
+        return from_space(space)
+    except MatineeError:
+        return None
+
+
+def _fitter(space: Any, spec: Tree, path: str) -> Callable[[Any], Any]:
+    """A function that gives a value the form in which Gymnasium batches it without loss."""
+    if isinstance(spec, Leaf):
+        return partial(_fit_leaf, spec, space.dtype, path)
+    if isinstance(space, spaces.OneOf):  # which is batched as it comes
+        return lambda value: value
+    keys = list(spec) if isinstance(space, spaces.Dict) else range(len(space))
+    fitters = {key: _fitter(space[key], spec[key], join(path, key)) for key in keys}
+
+    def fit(value: Any) -> Any:
+        if isinstance(space, spaces.Dict):
+            if not (isinstance(value, Mapping) and fitters.keys() <= value.keys()):
+                as_given(spec, value, path=path)  # which names what is amiss
+            return {key: fit_part(value[key]) for key, fit_part in fitters.items()}
+        if not (isinstance(value, tuple) and len(value) == len(fitters)):
+            as_given(spec, value, path=path)
+        return tuple(fit_part(value[key]) for key, fit_part in fitters.items())
+
+    return fit
+
+
+def _fit_leaf(leaf: Leaf, dtype: np.dtype, path: str, value: Any) -> Any:
+    if type(value) is np.ndarray and value.dtype == dtype and value.shape == leaf.shape:
+        return value
+    if type(value) is int and dtype == np.int64 and not leaf.shape and abs(value) < 2**63:
+        return value
+    array = numbers(value, leaf.shape, path)
+    if dtype.kind == "f" or array.dtype == dtype:
+        return array.astype(dtype)
+    if not isinstance(leaf, Real):
+        return narrow(leaf, array, path).astype(dtype)
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    if (cast != array).any():
+        raise MatineeError(f"{path} should be numbers that {dtype} holds, not {describe(value)}.")
+    return cast
