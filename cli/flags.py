@@ -1,4 +1,4 @@
-"""Flags from settings classes. They only collect values, which the settings then validate."""
+"""Flags from settings classes. The settings validate their values, as they do a file's."""
 
 import argparse
 import ast
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from ..utils.errors import MatineeError, brief, unknown
 from ..utils.names import plain
-from ..utils.settings import hints
+from ..utils.settings import check, hints
 from ..utils.words import Bare, kinds, meaning
 from .program import COMMANDS
 
@@ -120,6 +120,7 @@ class _Value(argparse.Action):
     def __call__(self, _: Any, namespace: Any, words: Any, __: Any = None) -> None:
         typed = self.gather(words)
         value = meaning(typed, self.const, self.dest)
+        check(self.dest, value, self.const)  # here it is quick, since JAX is not imported yet
         if isinstance(value, dict):
             value = vars(namespace).get(self.dest, {}) | value
         setattr(namespace, self.dest, value)

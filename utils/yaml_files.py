@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.representer import SafeRepresenter
 
 from .errors import MatineeError, brief
+from .settings import check
 from .words import is_plain_text, meaning
 from .yaml_text import explained, limited_events, parse
 
@@ -32,7 +33,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def read_user_yaml(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
     """A file of settings that a person wrote. `hints` has the type of each that is known."""
     typed = underscored(read_as_typed(path), str(path))
-    return {name: meaning(x, hints.get(name, Any), name) for name, x in typed.items()}
+    settings = {name: meaning(x, hints.get(name, Any), name) for name, x in typed.items()}
+    for name, value in settings.items():  # here it is quick, since JAX is not imported yet
+        if name in hints and not isinstance(value, dict):  # a mapping may stand for code
+            check(name, value, hints[name])
+    return settings
 
 
 def read_as_typed(path: Path, last_wins: bool = False) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def test_a_flag_is_read_as_it_was_meant(read, line, expected):
         ("--env-args 'a=no b=2'", "env_args.a cannot be 'no b=2'"),
         ("--env-args g=9,81", "env_args.g cannot be '9,81'"),
         ("--hidden 1,024", "a comma parts its items"),
+        ("--seeds 3e9", "seeds cannot be 3000000000"),
         ("--quiet=maybe", "ignored explicit argument"),
         ("--env-args 'a=[&a [*a]]'", "within its own anchor"),
         pytest.param("--env-args a=" + "[" * 500, "nested more than 64", id="deep"),

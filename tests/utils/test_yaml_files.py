@@ -86,12 +86,15 @@ def test_the_way_of_saving_changes_nothing(saved, text, encoding):
         ("env: \u201cCartPole-v1", "curly quote"),
         (r'out: "C:\Users"', "single quotes"),
         (r'out: "C:\new"', "single quotes"),
+        ("seeds: 3e9", "seeds cannot be 3000000000"),
+        ("a: [" + "1," * 20_000 + "]", "more than 20,000 keys"),
         ("hidden: [1,024]", "a comma parts its items"),
         *(
             (f"env_args:\n  x: {value}", "env_args.x cannot be .* write one value")
             for value in ("9,81", "1,000", "false,", "no;", "off#dry")
         ),
     ],
+    ids=lambda text: text[:30],
 )
 def test_what_is_in_doubt_is_refused_with_its_cause(saved, text, message):
     with pytest.raises(MatineeError, match=message):
