@@ -10,7 +10,8 @@ from ..envs.unity.versions import Engine
 from ..utils.errors import MatineeError, require
 from ..utils.specs import EnvSpec
 from .contract import VERSION, Contract, check_engine
-from .operators import operator_faults, stored_values
+from .graphs import stored_values
+from .operators import operator_faults
 from .runtime import runner
 
 _OPTIONAL_INPUTS = ("action_masks", "recurrent_in", "prev_action", "epsilon", "sequence_length")
@@ -42,12 +43,12 @@ def unity_faults(
         *_action_faults(outputs, contract),
         *(f"The output {name} is missing." for name in wanted if name not in outputs),
         *_input_faults(inputs, contract, memory),
-        *operator_faults(model, stored, engine),
     ]
     try:
+        faults += operator_faults(model, engine)
         return faults or list(_running_faults(model, inputs, wanted))
     except MatineeError as error:
-        return [str(error)]
+        return [*faults, str(error)]
 
 
 def _load(path: Any) -> Any:

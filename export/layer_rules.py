@@ -43,22 +43,26 @@ def dot(x: Tensor, y: Tensor, *, dimension_numbers: Any, **_: Any) -> Tensor:
             swapped, [*range(paired), *range(middle, len(shape)), *range(paired, middle)]
         )
 
-    rows = batch_first(x_free, x.shape)
+    # The batch leads, whether it is paired or free.
+    rows, pairs = batch_first(x_free, x.shape), batch_first(x_pair, x.shape)
+    lone = rows[:1] if not paired or any(map(is_batch, x.sizes(rows))) else []
+    order = [*lone, *pairs, *rows[len(lone) :]]
     inner, columns = math.prod(x.sizes(x_sum)), math.prod(y.sizes(y_free))
-    outer = x.sizes(x_pair or rows[:1])
+    outer = x.sizes([*lone, *pairs])
     if len(outer) > 2:
         outer = (outer[0], math.prod(outer[1:]))
-    height = math.prod(x.sizes(rows if paired else rows[1:]))
-    left = nodes.reshape(x.whole([*x_pair, *rows, *x_sum]), (*outer, height, inner))
-    right = y.whole([*y_pair, *y_sum, *y_free])
-    right = nodes.reshape(right, (*(outer if paired else ()), inner, columns))
+    height = math.prod(x.sizes(rows[len(lone) :]))
+    left = nodes.reshape(x.whole([*order, *x_sum]), (*outer, height, inner))
+    right = y.whole([*(y_pair[x_pair.index(axis)] for axis in pairs), *y_sum, *y_free])
+    stack = (1, *outer[1:]) if lone else outer
+    right = nodes.reshape(right, (*(stack if paired else ()), inner, columns))
     if len(rows) == 1 and not paired and right.value is not None:
         weights, bias = nodes.transpose(right, (1, 0)), constant(np.zeros(columns))
         inputs = nodes.reshape(left, (*outer, inner)), weights, bias
         product = Node("Gemm", inputs, (*outer, columns), {"transB": 1})
     else:
         product = Node("MatMul", (left, right), (*outer, height, columns))
-    layout = [*range(paired), *(paired + x_free.index(axis) for axis in rows)]
+    layout: list[Any] = [[*x_pair, *x_free].index(axis) for axis in order]
     layout += range(len(layout), len(shape))
     if len(layout) == 1:  # Barracuda takes the one axis of a vector for its channels
         return Tensor(nodes.reshape(product, (*shape, 1)), shape, (0, None))

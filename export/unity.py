@@ -16,6 +16,7 @@ from .contract import VERSION, Contract, sensor_leaves
 from .forms import Inputs, Outputs, likeliest, sampled
 from .lowering import Port, lower
 from .nodes import cast, constant
+from .portable import portable
 from .runtime import Arrays
 from .writer import write_model
 
@@ -55,7 +56,7 @@ class UnityForm:
         outputs = {name: constant([value]) for name, value in facts.items()}
         for name, node in results.items():
             outputs[name] = cast(node, np.int64) if "discrete" in name else node
-        return write_model(inputs, outputs)
+        return write_model(inputs, portable(outputs))
 
     def feed(self, inputs: Inputs) -> Arrays:
         arrays = {name: np.ones((len(inputs.mask), *x.shape)) for name, x in self.ports.items()}

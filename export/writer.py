@@ -1,12 +1,13 @@
 """Nodes as an ONNX model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..utils.errors import require
 from . import nodes
+from .graphs import in_order
 from .nodes import BATCH, Node
 
 OPSET, _IR_VERSION = 9, 4
@@ -24,7 +25,9 @@ def write_model(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> Any:
     wanted, steps = {node.key: name for name, node in computed.items()}, []
 
     def emit(roots: Iterable[Node]) -> None:
-        for node in _in_order(roots, names):
+        for node in in_order(roots):
+            if node.key in names:
+                continue
             name = wanted.get(node.key, f"{node.op}_{len(names)}")
             if node.op == "BatchOfZeros":
                 zeros = _batch_of_zeros(inputs.values())
@@ -58,18 +61,6 @@ def write_model(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> Any:
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],
     )
-
-
-def _in_order(roots: Iterable[Node], done: Mapping[bytes, str]) -> Iterator[Node]:
-    """Each node after its inputs; the caller adds it to `done`. Too deep for recursion."""
-    pending = list(roots)[::-1]
-    while pending:
-        if pending[-1].key in done:
-            pending.pop()
-        elif missing := [node for node in pending[-1].inputs if node.key not in done]:
-            pending += missing[::-1]
-        else:
-            yield pending.pop()
 
 
 def _batch_of_zeros(inputs: Iterable[Node]) -> Node:

@@ -88,8 +88,9 @@ def adding(op, *inputs, **attributes):
 
 
 def mixing_rows(model):
-    model.graph.node.append(helper.make_node("ReduceSum", ["obs_0"], ["total"]))
+    model.graph.node.append(helper.make_node("ReduceSum", ["recurrent_in"], ["total"], axes=[0]))
     following("recurrent_out", "Add", "total")(model)
+    model.graph.value_info.append(helper.make_tensor_value_info("before", 1, ["batch", 1, 128]))
 
 
 def outside(model):
@@ -142,8 +143,14 @@ BROKEN = {
     "computed target": (adding("Reshape", "obs_0", "obs_0"), "Reshape has computed"),
     "batch in the target": (adding("Reshape", "obs_0", "target"), "its only -1"),
     "computed kernel": (adding("Conv", "obs_0", "obs_0"), "Conv has computed"),
-    "scaled Gemm": (adding("Gemm", alpha=2.0), "alpha=2"),
+    "scaled Gemm": (adding("Gemm", *["obs_0"] * 3, alpha=2.0), "alpha=2"),
     "dilated pool": (adding("MaxPool", dilations=[1, 2]), "dilations"),
+    "unknown attribute": (adding("Relu", slope=2.0), "Relu has slope=2"),
+    "too few inputs": (adding("MatMul"), "MatMul lacks an input"),
+    "Softmax of the batch": (adding("Softmax", axis=0), "not along the last axis"),
+    "computed places": (adding("Gather", "obs_0", "obs_0"), "Gather does not pick fixed"),
+    "1-D pool": (adding("MaxPool", kernel_shape=[2]), "MaxPool is not two-dimensional"),
+    "unstudied operator": (adding("GlobalMaxPool"), "GlobalMaxPool is not known"),
     "Softmax axis": (adding("Softmax"), "does not state its axis"),
 }
 
@@ -176,6 +183,15 @@ def faults_after(change, model, spec, **options):
 def test_a_broken_copy_is_rejected(sound, rule):
     change, message = BROKEN[rule]
     assert re.search(message, faults_after(change, *sound))
+
+
+def test_sentis_is_not_held_to_barracudas_limits(ours):
+    for change in (
+        adding("GlobalMaxPool", "obs_2"),
+        adding("MaxPool", "obs_2", kernel_shape=[1, 2]),
+    ):
+        assert "Pool" in faults_after(change, ours, SPEC, engine="barracuda")
+        assert faults_after(change, ours, SPEC, engine="sentis") == ""
 
 
 def test_sensor_axes_must_match(ours):

@@ -1,5 +1,8 @@
 """Primitives and Flax layers, lowered and run in ONNX Runtime against JAX."""
 
+import copy
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,9 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
+from numpy.lib.stride_tricks import sliding_window_view
 
 from matinee.export.lowering import Port, lower
-from matinee.export.operators import operator_faults, stored_values
+from matinee.export.operators import operator_faults
+from matinee.export.portable import portable
 from matinee.export.runtime import runner
 from matinee.export.writer import write_model
 from matinee.utils.errors import MatineeError
@@ -20,23 +25,41 @@ pytest.importorskip("onnxruntime")
 
 
 def lowered(function, shape):
-    model = write_model(*lower(lambda inputs: {"y": function(inputs["x"])}, {"x": Port(shape)}))
-    onnx.checker.check_model(model, full_check=True)
-    return model
+    """The plain model, and the one for Unity."""
+    inputs, outputs = lower(lambda inputs: {"y": function(inputs["x"])}, {"x": Port(shape)})
+    return write_model(inputs, outputs), write_model(inputs, portable(outputs))
 
 
 def compare(function, shape, reference=None):
-    model = lowered(function, shape)
+    plain, model = lowered(function, shape)
     x = np.random.default_rng(0).normal(size=(3, *shape)).astype(np.float32)
-    expected, run = np.asarray((reference or jax.jit(function))(x), np.float32), runner(model)
-    for rows in (3, 1):
-        found = run({"x": x[:rows]})["y"]
-        np.testing.assert_allclose(found, expected[:rows], 1e-4, 2e-5, strict=True)
+    expected = np.asarray((reference or jax.jit(function))(x), np.float32)
+    for form in (plain, model, as_imported(model)):
+        onnx.checker.check_model(form, full_check=True)
+        run = runner(form)
+        for rows in (3, 1):
+            found = run({"x": x[:rows]})["y"]
+            np.testing.assert_allclose(found, expected[:rows], 1e-4, 2e-5, strict=True)
+    return model
+
+
+def as_imported(model):
+    """With the sides swapped that Barracuda swaps, and without a Cast that Sentis 1.2 drops."""
+    model = copy.deepcopy(model)
+    indices = {node.output[0] for node in model.graph.node if node.op_type == "ArgMax"}
+    for node in model.graph.node:
+        if node.op_type == "Cast" and node.input[0] in indices:
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output))
+        for attribute in node.attribute:
+            if attribute.name == "strides" or (
+                attribute.name == "kernel_shape" and "Pool" in node.op_type
+            ):
+                attribute.ints.reverse()
     return model
 
 
 def suits_unity(model):
-    return operator_faults(model, stored_values(model.graph), None) == []
+    return operator_faults(model, None) == []
 
 
 def operators(model):
@@ -154,8 +177,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_primitives_match_jax(case):
-    compare(CASES[case], (4, 6))
+def test_primitives_match_jax_and_suit_unity(case):
+    assert operator_faults(compare(CASES[case], (4, 6)), None) == []
 
 
 PICTURE = (7, 6, 4)
@@ -201,9 +224,113 @@ def test_pools():
     assert suits_unity(compare(pools, PICTURE))
 
 
+def conv(x, size=(3, 3), strides=(1, 1), padding="SAME", filters=2, groups=1, dilation=None):
+    kernel = np.random.default_rng(2).normal(size=(*size, x.shape[-1] // groups, filters))
+    axes = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, np.float32(kernel), strides, padding, None, dilation, axes, groups
+    )
+
+
+def first(function):
+    """For an input that holds its channels first, as Unity's images do."""
+    return lambda x: function(jnp.moveaxis(x, 1, 3)).reshape(x.shape[0], -1)
+
+
+def pooled_number(x):
+    number = conv(x)[:, 0, 0] @ ROW[:2]
+    return nn.max_pool(number[:, None, None], (2, 2), padding="SAME")
+
+
+def by_its_transpose(x):
+    square = x.reshape(-1, 4, 4)
+    return square * square.swapaxes(1, 2)
+
+
+TABLE = np.float32(np.random.default_rng(3).normal(size=(4, 6, 6)))
+ROW, IMAGE, ROWS = TABLE[0, 0, :, None], (4, 7, 6), (4, 6)
+# What an importer gets wrong in its plain form, with the words of the checker's refusal.
+TRAPS = {
+    "unequal window": (first(lambda x: nn.max_pool(x, (1, 2), (1, 2))), IMAGE, "MaxPool has ker"),
+    "unequal pool strides": (
+        first(lambda x: nn.avg_pool(x, (2, 2), (2, 1))),
+        IMAGE,
+        "Pool has str",
+    ),
+    "whole picture": (first(lambda x: nn.avg_pool(x, (7, 6))), IMAGE, "AveragePool has kernel"),
+    "1-D pool": (lambda x: nn.max_pool(x, (3,), (2,), "SAME"), ROWS, "MaxPool has kernel"),
+    "unequal strides": (first(lambda x: conv(x, strides=(2, 1))), IMAGE, "Conv has strides"),
+    "1-D strides": (lambda x: conv(x[:, None], (1, 2), (1, 2)), ROWS, "Conv has strides"),
+    "unequal dilations": (first(lambda x: conv(x, dilation=(1, 2))), IMAGE, "Conv has dilations"),
+    "wide padding": (first(lambda x: conv(x, (5, 5))), (2, 3, 1), "Conv has padding wider"),
+    "batched einsum": (lambda x: jnp.einsum("bik,bjk->bij", x, x), ROWS, "MatMul multiplies"),
+    "weights per head": (lambda x: jnp.einsum("bhi,hij->bhj", x, TABLE), ROWS, "MatMul multiplies"),
+    "tril": (jnp.tril, ROWS, "Where broadcasts its condition"),
+    "mask per row": (lambda x: jnp.where(x[..., :1] > 0, x, 0), ROWS, "Where broadcasts"),
+    "argmax with ties": (lambda x: jnp.floor(x).argmax(2) * 0.5, ROWS, "ArgMax feeds Cast"),
+    "argmin": (lambda x: nn.one_hot(x.argmin(1), 4), ROWS, "ArgMax feeds Cast"),
+    "reversal": (lambda x: x[:, ::-1], ROWS, "Gather does not pick"),
+    "global average": (first(lambda x: x.mean((1, 2))), IMAGE, "ReduceSum covers several"),
+    "offset pixels": (first(lambda x: conv(x - 0.5 + 1)), IMAGE, "merge Add and the next Conv"),
+    "a value per column": (
+        first(lambda x: conv(x, filters=6) + ROW),
+        IMAGE,
+        "Conv and the next Add",
+    ),
+    "scaled depthwise": (first(lambda x: conv(x, filters=4, groups=4) * 2), IMAGE, "Conv .* Mul"),
+    "lowered product": (lambda x: x @ TABLE[0] - 1, ROWS, "merge MatMul .* Sub"),
+    "doubled product": (lambda x: x @ TABLE[0] + x @ TABLE[0], ROWS, "merge MatMul .* Add"),
+    "reflected offset": (lambda x: 1 - (x + TABLE[0, 0]), ROWS, "Sentis .* Add and the next Sub"),
+    "shared reshape": (by_its_transpose, (16,), "merge Reshape and the next Transpose"),
+    "flattened picture": (first(conv), IMAGE, "take a Transpose for a change"),
+    "channel-last input": (lambda x: conv(x).sum(1), PICTURE, "take a Transpose for a change"),
+    "vector as a picture": (lambda x: conv(x[..., None, None]).sum(1), (5,), "take a Reshape"),
+    "number as a picture": (first(pooled_number), IMAGE, "take a Reshape"),
+}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_what_an_importer_gets_wrong_is_refused_as_it_is_and_rewritten(name):
+    function, shape, refusal = TRAPS[name]
+    assert re.search(refusal, " ".join(operator_faults(lowered(function, shape)[0], None)))
+    assert operator_faults(compare(function, shape), None) == []
+
+
+SIDES = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@given(SIDES, SIDES, SIDES, SIDES, st.tuples(*[st.integers(0, 4)] * 4))
+def test_any_window_matches_numpy_and_suits_unity(spare, size, strides, gaps, ends):
+    spans = (np.array(size) - 1) * gaps + 1
+    padding = np.reshape(ends, (2, 2))
+    shape = (2, *np.maximum(spans - padding.sum(1) + spare - 1, 1).tolist())
+    margins = padding.tolist()
+
+    def layers(x):
+        return (
+            conv(x, size, strides, margins, dilation=gaps),
+            nn.relu(nn.max_pool(x, size, strides, margins)),
+            nn.avg_pool(x, size, strides, margins),
+        )
+
+    def by_hand(x):
+        x = np.pad(np.moveaxis(x, 1, 3), [(0, 0), *margins, (0, 0)])
+        wide, plain = (
+            sliding_window_view(x, window, (1, 2))[:, :: strides[0], :: strides[1]]
+            for window in (spans, size)
+        )
+        kernel = np.random.default_rng(2).normal(size=(*size, 2, 2))
+        product = np.einsum("bhwcij,ijco->bhwo", wide[..., :: gaps[0], :: gaps[1]], kernel)
+        results = product, plain.max((4, 5)).clip(0), plain.mean((4, 5))
+        return np.concatenate([y.reshape(len(x), -1) for y in results], 1)
+
+    function = first(each(*(lambda x, i=i: layers(x)[i] for i in range(3))))
+    assert operator_faults(compare(function, shape, by_hand), None) == []
+
+
 def test_frames_folded_into_the_batch():
     shape = (2, 5, 5, 1)
-    compare(with_weights(nn.Conv(3, (3, 3)), shape), shape)
+    assert not operator_faults(compare(with_weights(nn.Conv(3, (3, 3)), shape), shape), "sentis")
 
 
 def test_common_layers_become_single_operators():
@@ -238,7 +365,10 @@ def test_any_chain_of_layout_changes_matches_numpy(shape, steps):
             x = STEPS[name](xp, x, number)
         return x
 
-    compare(lambda x: chain(jnp, x), tuple(shape), lambda x: chain(np, x))
+    model = compare(lambda x: chain(jnp, x), tuple(shape), lambda x: chain(np, x))
+    assert [
+        fault for fault in operator_faults(model, None) if not re.search(r"\d axes", fault)
+    ] == []
 
 
 @pytest.mark.parametrize(

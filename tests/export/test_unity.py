@@ -4,6 +4,7 @@ import itertools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from export_policies import ACTIONS, onnx, open_file, random_masks, random_policy, signature
@@ -182,6 +183,18 @@ def test_a_policy_that_does_not_fit_is_refused(observation, action, message, tmp
     policy = random_policy(PPO(hidden=()), EnvSpec(observation, action))
     with pytest.raises(MatineeError, match=message):
         to_onnx(policy, tmp_path / "policy.onnx", unity=True)
+
+
+def test_an_encoder_that_importers_would_misread_is_rewritten_for_unity_alone(tmp_path):
+    def pool(x):
+        return jnp.tril(nn.max_pool(x, (1, 2), (1, 2))).argmax(2) / 4
+
+    encoder = nn.Sequential([nn.Conv(3, (3, 3), strides=(2, 1)), pool])
+    spec = EnvSpec(Image((6, 8, 2)), Category([1, 3]))
+    policy = random_policy(PPO(hidden=(), encoder=encoder), spec)
+    assert "MaxPool" in operators(to_onnx(policy, tmp_path / "generic.onnx", check=False))
+    found = operators(to_onnx(policy, tmp_path / "unity.onnx", unity=True))
+    assert not {"MaxPool", "ArgMax"} & set(found)
 
 
 def test_five_axes_are_for_sentis_only(tmp_path):
