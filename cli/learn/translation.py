@@ -41,7 +41,7 @@ def make_agent(behavior: Behavior, spec: EnvSpec) -> "agents.Agent":
         "residual": False,
         "encoder": network.vis_encode_type.removesuffix("_cnn") if has_images(spec) else None,
         "encoder_width": network.hidden_units,
-        "goal_conditioning": network.goal_conditioning_type if spec.goals else "none",
+        "goal_conditioning": network.goal_conditioning_type,
         "normalize_observations": network.normalize,
         "observation_limit": 5.0,
     }
@@ -49,7 +49,11 @@ def make_agent(behavior: Behavior, spec: EnvSpec) -> "agents.Agent":
         shared.update(
             memory="lstm", memory_size=memory.memory_size, sequence=memory.sequence_length
         )
-    return _TRANSLATIONS[behavior.trainer_type](own, shared)
+    agent = _TRANSLATIONS[behavior.trainer_type](own, shared)
+    # A file has a value for everything, such as for goals, which this game may not have.
+    idle = agent.idle_settings(spec)
+    unset = {x.name: x.default for x in dataclasses.fields(agent) if x.name in idle}
+    return dataclasses.replace(agent, **unset)
 
 
 def _ppo(own: PPOHyperparameters, shared: dict[str, Any]) -> "agents.Agent":

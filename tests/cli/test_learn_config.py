@@ -147,6 +147,16 @@ def test_goals_make_weights_only_where_the_game_has_some(read):
     assert make_agent(plain.behaviors["A"], with_goal).goal_conditioning == "none"
 
 
+@pytest.mark.parametrize("trainer", ["ppo", "sac"])
+def test_no_setting_is_passed_on_that_the_game_has_no_use_for(read, trainer):
+    vectors = EnvSpec((Real((2,)),), SPEC.action)
+    agent = make_agent(
+        read(f"behaviors: {{A: {{trainer_type: {trainer}}}}}").behaviors["A"], vectors
+    )
+    agent.resolve(vectors, 1).refuse_idle_settings(vectors)
+    assert (agent.hidden, agent.encoder_width, agent.observation_limit) == ((128, 128), 256, 10)
+
+
 def ends(config):
     agent = make_agent(config.behaviors["A"], SPEC)
     return agent.final_entropy, agent.final_clip
