@@ -161,7 +161,8 @@ class _Builder:
 
     def _check_spaces(self, key: str, value: Any, event: Any, below: Any) -> None:
         """Without its space, `a:1` is valid YAML too: it is text, or a key without a value."""
-        if isinstance(key, Bare) and value == "" and re.match(r"[\w-]+[:=]\S", key):
+        is_blank = isinstance(value, Bare) and not value
+        if is_blank and isinstance(key, Bare) and re.match(r"[\w-]+[:=]\S", key):
             raise _invalid(self._source, event, f"{brief(key)} has no value. {_NEEDS_SPACE}")
         is_below = below.start_mark.line > event.start_mark.line and isinstance(value, Bare)
         if is_below and re.match(r"(?i)[\w-]+(:| ?= ?)([-.\d]|(true|false|yes|no)\b)", value):

@@ -116,6 +116,7 @@ VALUES = st.recursive(
 
 
 @given(VALUES)
+@example({"a:1": ""})
 @example({word: word for word in LOOKALIKES.split("|")})
 def test_both_readers_give_back_what_was_written(saved, value):
     content = {"env_args": {"x": value}}
