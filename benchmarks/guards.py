@@ -1,4 +1,4 @@
-"""What the checks for non-finite values cost, on the workloads whose steps are the cheapest."""
+"""What the guards on an environment cost, on the workloads whose steps are the cheapest."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from contestants import WORKLOADS
 
 import matinee
-from matinee.envs import CompiledLanes, compiled, frames
+from matinee.envs import CompiledLanes, compiled, frames, precision
 from matinee.training import RunSettings
 from matinee.training.compiled_engine import CompiledEngine
 from matinee.training.devices import resolve
@@ -48,7 +48,10 @@ if __name__ == "__main__":
             bare = warm_engine(workload)
         ratios = []
         for _ in range(ROUNDS):  # in turn, so that the machine's drift cancels
-            with mock.patch.object(frames.Frame, "is_sound", lambda _: True):
+            with (
+                mock.patch.object(frames.Frame, "is_sound", lambda _: True),
+                mock.patch.object(precision.Precision, "is_due", lambda _: False),
+            ):
                 without = seconds(bare)
             ratios.append(seconds(guarded) / without)
         print(f"{workload}: the guards cost {statistics.median(ratios) - 1:+.1%}")

@@ -49,7 +49,15 @@ def declare(spec: EnvSpec, settings: EnvSettings, env: object = None) -> EnvSpec
         )
     own = _by_convention(spec) | dict(_own_declarations(env, spec, settings))
     if trained and _has_same_spaces(spec, trained):
-        spec = dataclasses.replace(trained, action=spec.action, masked=spec.masked)
+        redeclared = () if settings.entities is None else Entities
+        observation = map_leaves(
+            lambda _, leaf, read: leaf if isinstance(read, redeclared) else read,
+            spec.observation,
+            trained.observation,
+        )
+        spec = dataclasses.replace(
+            trained, observation=observation, action=spec.action, masked=spec.masked
+        )
         own = {name: value for name, value in own.items() if name == "action_bounds"}
     return _declared(spec, settings, own)
 

@@ -3,7 +3,8 @@
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ..utils.errors import MatineeError
+from ..utils.lazy import _keeping_random_state
 from ..utils.settings import Count, check, hints
 from ..utils.specs import EnvSpec
 from . import registry
@@ -44,7 +46,9 @@ def make_env(
         options = TrainedSettings(**settings, trained=trained)
     num_envs = check("num_envs", num_envs, Count | None)
     if isinstance(env, str):
-        return _from_name(env, num_envs, options)
+        may_be_users = _split(env)[0] == "gymnasium"
+        with contextlib.nullcontext() if may_be_users else _leaving_no_trace():
+            return _from_name(env, num_envs, options)
     if _is_function(env):
         return _from_function(env, num_envs or 1, options, named=False)
     if options.env_args or options.workers:
@@ -91,7 +95,19 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _adapter(name: str) -> ModuleType:
-    return importlib.import_module(f".{name}", __package__)
+    with _leaving_no_trace():
+        return importlib.import_module(f".{name}", __package__)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """On import, simulators draw from the global generators, and set up the root logger."""
+    handlers = list(logging.root.handlers)
+    try:
+        with _keeping_random_state():
+            yield
+    finally:
+        logging.root.handlers[:] = handlers
 
 
 def _from_name(name: str, wanted: int | None, settings: EnvSettings) -> Any:

@@ -4,6 +4,7 @@ Gymnasium casts what they return while it batches it, so that a NaN becomes a te
 becomes category 0. For the length of one call, we stand between the vector and its parts.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -35,23 +36,23 @@ class Parts:
     def __init__(self, vector: Any, watches_precision: bool) -> None:
         self._vector, self._is_local = vector, isinstance(vector, SyncVectorEnv)
         self._space = vector.single_observation_space
-        self._spec = spec = _spec_of(self._space)
-        self._sees_observations = bool(spec) and (self._is_local or not vector.shared_memory)
+        self._dtype, self._shape = self._space.dtype, self._space.shape
+        spec = _spec_of(self._space)
+        sees_observations = bool(spec) and (self._is_local or not vector.shared_memory)
         # Leaves that are declared wider pass on whole, and are watched where they arrive.
         self._precision = Precision(
             map_leaves(lambda _, leaf: leaf if leaf.dtype == "float32" else None, spec),
-            watches_precision and self._sees_observations,
+            watches_precision and sees_observations,
         )
-        self._fit = _fitter(self._space, spec, "observation") if self._sees_observations else None
+        self._fit = _fitter(self._space, spec, "observation") if sees_observations else None
         self._errors: list[MatineeError] = []
         if self._is_local:
             refuse_shared(vector.envs)
             self._stand_ins: dict[str, Any] = {"envs": [_Part(env, self) for env in vector.envs]}
         else:
-            self._stand_ins = {
-                "parent_pipes": [_Pipe(pipe, self) for pipe in vector.parent_pipes],
-                "error_queue": _Failures(vector.error_queue, self._space),
-            }
+            failures = _Failures(vector.error_queue, self._space)
+            pipes = [_Pipe(x, i, self, failures) for i, x in enumerate(vector.parent_pipes)]
+            self._stand_ins = {"parent_pipes": pipes, "error_queue": failures}
         self._real = {name: getattr(vector, name) for name in self._stand_ins}
 
     def call(self, method: Callable[[Any], Any], argument: Any) -> Any:
@@ -87,16 +88,23 @@ class Parts:
         observation, info = read_reset(result)
         return self._observation(observation, is_used=True), info
 
-    def checked_step(self, result: Any) -> tuple[Any, ...]:
-        is_plain = (
-            type(result) is tuple
-            and len(result) == 5
-            and type(result[1]) in PLAIN_REWARDS
-            and type(result[2]) in PLAIN_FLAGS
-            and type(result[3]) in PLAIN_FLAGS
-            and type(result[4]) is dict
-        )
-        observation, reward, terminated, truncated, info = result if is_plain else read_step(result)
+    def checked_step(self, result: Any) -> Any:
+        if type(result) is tuple and len(result) == 5:
+            observation, reward, terminated, truncated, info = result
+            if (
+                type(reward) in PLAIN_REWARDS
+                and (terminated is False or type(terminated) in PLAIN_FLAGS)
+                and (truncated is False or type(truncated) in PLAIN_FLAGS)
+                and type(info) is dict
+            ):
+                if (
+                    type(observation) is np.ndarray
+                    and observation.dtype is self._dtype
+                    and observation.shape == self._shape
+                ):
+                    return result
+                return self._observation(observation, not terminated), *result[1:]
+        observation, reward, terminated, truncated, info = read_step(result)
         return self._observation(observation, not terminated), reward, terminated, truncated, info
 
     def deferring(self, check: Callable[[Any], Any], result: Any, *harmless: Any) -> Any:
@@ -124,33 +132,38 @@ class Parts:
         return next(iterate(batch, create_empty_array(self._space, 1)))
 
 
-class _Part(gymnasium.Wrapper):
+class _Part:
     def __init__(self, env: gymnasium.Env, parts: Parts) -> None:
-        super().__init__(env)
-        self._parts = parts
+        self._env, self._parts = env, parts
 
     def reset(self, **arguments: Any) -> Any:
-        return self._parts.checked_reset(self.env.reset(**arguments))
+        return self._parts.checked_reset(self._env.reset(**arguments))
 
     def step(self, action: Any) -> Any:
-        return self._parts.checked_step(self.env.step(action))
+        return self._parts.checked_step(self._env.step(action))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
+        return getattr(self._env, name)
 
 
 class _Pipe:
     """The vector's end of the connection to a worker."""
 
-    def __init__(self, pipe: Any, parts: Parts) -> None:
-        self._pipe, self._parts, self._command = pipe, parts, ""
+    def __init__(self, pipe: Any, index: int, parts: Parts, failures: "_Failures") -> None:
+        self._pipe, self._index, self._parts, self._failures = pipe, index, parts, failures
+        self._command = ""
 
     def send(self, message: tuple[str, Any]) -> None:
         self._command = message[0]
-        self._pipe.send(message)
+        with contextlib.suppress(BrokenPipeError):  # reading from a dead worker will report it
+            self._pipe.send(message)
 
     def recv(self) -> tuple[Any, bool]:
-        (result, succeeded), parts = self._pipe.recv(), self._parts
+        try:
+            (result, succeeded), parts = self._pipe.recv(), self._parts
+        except (EOFError, ConnectionResetError):
+            self._failures.dead.append(self._index)
+            return None, False
         if succeeded and self._command == "step":
             result = parts.deferring(parts.checked_step, result, 0.0, False, False, {})
         elif succeeded and self._command == "reset":
@@ -166,12 +179,17 @@ class _Failures:
 
     def __init__(self, queue: Any, space: spaces.Space) -> None:
         self._queue, self._space = queue, space
+        self.dead: list[int] = []  # workers that have left without a word
 
     def get(self) -> tuple[Any, ...]:
+        if self.dead:
+            index = self.dead.pop()
+            problem = f"Worker {index} of the AsyncVectorEnv died, or its environment called exit."
+            return index, MatineeError, problem, ""
         index, kind, error, trace = self._queue.get()
         if "write_to_shared_memory(" in trace:
-            problem = MatineeError(f"the observation does not fit {self._space}: {error!r}.")
-            kind, error = MatineeError, str(breach(problem))
+            misfit = MatineeError(f"the observation does not fit {self._space}: {error!r}.")
+            return index, MatineeError, str(breach(misfit)), trace
         return index, kind, error, trace
 
 

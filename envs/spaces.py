@@ -27,7 +27,7 @@ from ..utils.specs import (
 
 # The shortest side of anything that is guessed to be an image, by its number of axes.
 _SHORTEST_SIDE = {2: 16, 3: 5, 4: 5}
-_MOST_COLOURS = 4
+_USUAL_FRAMES, _USUAL_CHANNELS = 8, 4
 
 
 def spec_of(env: Any, prefix: str = "") -> EnvSpec:
@@ -130,8 +130,9 @@ def _guess_image(shape: Shape, low: Any, high: Any, dtype: str) -> Image | None:
         channels_first = first != middle and (middle == last or first < last)
         sides = [middle, last if channels_first else first]
         plausible = dtype == "uint8" or usual_range
-        if len(shape) == 4:  # a stack of grey or colour frames, and not a volume
-            plausible &= (first if channels_first else last) <= _MOST_COLOURS
+        if len(shape) == 4:  # a stack has few frames or few channels, unlike a volume
+            channels = first if channels_first else last
+            plausible &= shape[0] <= _USUAL_FRAMES or channels <= _USUAL_CHANNELS
     if plausible and min(sides) >= _SHORTEST_SIDE[len(shape)]:
         return Image(shape, dtype, channels_first, scale)
     return None

@@ -113,6 +113,8 @@ def test_spaces_are_read_as_a_trained_agent_read_them_unless_settings_differ():
     assert declare(SPEC, TrainedSettings(trained=trained), env) == trained
     assert declare(SPEC, TrainedSettings(**settings, trained=trained), env) == trained
     assert declare(SPEC, TrainedSettings(privileged=(), trained=trained), env).privileged == ()
+    plain = declare(SPEC, TrainedSettings(entities=(), trained=trained))
+    assert plain.observation["state"] == SPEC.observation["state"]
 
 
 @pytest.mark.parametrize(

@@ -104,3 +104,41 @@ class TestDmControl:
     def test_an_unknown_task_gets_a_suggestion(self, suite):
         with pytest.raises(MatineeError, match="Did you mean 'cartpole-swingup'"):
             make_env("dm_control:cartpole_swingup")
+
+
+class Board(dm_env.Environment):
+    """Has a mask and a leaf for the critic, and steps to the `turn` and `reward` it is given."""
+
+    def __init__(self, turn=1, reward=0.0):
+        self.turn, self.reward = turn, reward
+
+    def observation_spec(self):
+        mask, hidden = specs.Array((2,), bool), specs.Array((1,), float)
+        return {
+            "turn": specs.DiscreteArray(2),
+            "legal_action_mask": mask,
+            "privileged_state": hidden,
+        }
+
+    def action_spec(self):
+        return specs.DiscreteArray(2)
+
+    def observe(self, turn):
+        return {"turn": turn, "legal_action_mask": [True, False], "privileged_state": 0.5}
+
+    def reset(self):
+        return dm_env.restart(self.observe(0))
+
+    def step(self, action):
+        return dm_env.transition(self.reward, self.observe(self.turn))
+
+
+def test_usual_names_and_guards_hold_for_dm_env():
+    lanes = make_env(Board([1], np.ones(1)))
+    assert lanes.spec.privileged == ("privileged_state",)
+    _, step = play(lanes, 1)[0]
+    assert (step.mask.tolist(), step.observation["turn"], step.reward) == ([[1, 0]], 1, 1)
+    with pytest.raises(MatineeError, match=r"observation/turn .* 0 to 1, not 2"):
+        play(make_env(Board(turn=2)), 1)
+    with pytest.raises(MatineeError, match="reward should be one real number, not None"):
+        play(make_env(Board(reward=None)), 1)

@@ -262,6 +262,15 @@ def test_an_async_limit_is_not_lengthened_in_silence():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_an_exit_within_an_async_vector_is_named():
+    lanes = make_env(lambda: AsyncVectorEnv([lambda: Faulty("quit", seed=0)], context="spawn"))
+    with pytest.raises(MatineeError, match=r"Worker 0 .* called exit"):
+        play(lanes, 3)
+    lanes.close()
+
+
+@pytest.mark.slow
 def test_without_shared_memory_no_filler_step_passes_for_real():
     lanes = make_env(lambda: AsyncVectorEnv([Counter], shared_memory=False, context="spawn"))
     for steps in (7, 5):  # the second reset comes when an autoreset is due

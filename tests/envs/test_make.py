@@ -1,5 +1,6 @@
 import os
 import random
+import subprocess
 import sys
 import warnings
 
@@ -116,6 +117,20 @@ def test_the_users_objects_and_random_state_are_left_as_they_were():
         play(lanes, 5)
         lanes.close()
     assert env.env is limited and vector.envs is parts and state() == before
+
+
+@pytest.mark.slow
+def test_importing_a_simulator_leaves_logging_and_the_generators_alone():
+    pytest.importorskip("dm_control")
+    script = """
+import logging, random, numpy, matinee
+random.seed(0), numpy.random.seed(0)
+matinee.make_env("dm_control:cartpole-swingup"), matinee.make_env("matinee:Recall")
+assert not logging.root.handlers
+assert random.random() == random.Random(0).random()
+assert numpy.random.rand() == numpy.random.RandomState(0).rand()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def test_leaves_keep_their_options(space, leaf):
         ((4, 84, 84), 255, "uint8", True),
         ((3, 84, 84, 3), 255, "uint8", False),
         ((4, 84, 84, 1), 1, "float32", False),
+        ((4, 10, 10, 7), 1, "bool", False),
         ((2, 3, 60, 80), 255, "uint8", True),
     ],
 )
