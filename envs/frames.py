@@ -39,6 +39,7 @@ Writer = Callable[[Any], None]
 
 # NumPy's codes of the types that can be copied without a look at the values.
 _BYTES, _NUMBERS = "B?", np.typecodes["AllInteger"] + np.typecodes["Float"] + "?"
+_PLAIN_NUMBERS = frozenset({int, float, np.int64, np.float32, np.float64})
 
 
 class Frame:
@@ -186,7 +187,7 @@ def _checked_writer(spec: Tree, target: Tree, batch: tuple[int, ...]) -> Writer:
     def write(value: Any) -> None:
         try:
             write_quickly(value)
-        except (TypeError, ValueError, LookupError, RuntimeError):
+        except (TypeError, ValueError, LookupError, OverflowError, RuntimeError):
             # The slow way either names the fault, or makes sense of an unusual form.
             try:
                 given = as_given(spec, value, batch)
@@ -213,7 +214,13 @@ def _writer(target: Tree) -> Writer:
                 raise ValueError
             target[...] = array
 
-        return write_leaf
+        def write_number(value: Any) -> None:
+            if type(value) in _PLAIN_NUMBERS:  # which saves making an array of it
+                target[()] = value
+            else:
+                write_leaf(value)
+
+        return write_leaf if shape or target.dtype == np.uint8 else write_number
 
     is_tuple = isinstance(target, tuple)
     parts = [(k, _writer(x)) for k, x in (enumerate(target) if is_tuple else target.items())]

@@ -21,8 +21,9 @@ class MaskSource(NamedTuple):
 
     def pick(self, observation: Any, info: Mapping[Any, Any]) -> Any:
         """The entry of the observation or of `info`, or None."""
-        holder = info if self.place == "info" else observation
-        return holder.get(self.key) if isinstance(holder, Mapping) else None
+        if self.place == "info":
+            return info.get(self.key)
+        return observation.get(self.key) if isinstance(observation, Mapping) else None
 
 
 def find_mask(
