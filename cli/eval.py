@@ -1,58 +1,86 @@
 """`matinee eval`."""
 
 import json
+import sys
+import warnings
 from pathlib import Path
+from typing import Any
 
-from ..training.settings import RunSettings
+from ..training.settings import RunSettings, with_changes
 from ..utils.errors import MatineeError
+from ..utils.paths import local_path
 from .flags import Parser
+from .program import allow_own_modules
 
 
 def main(arguments: list[str]) -> None:
     parser = Parser("eval", usage="%(prog)s DIR [flags]")
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
-    parser.add_argument("--episodes", type=int, default=20, metavar="N", help="default: 20")
+    parser.add_argument("folder", metavar="DIR", help="the run folder")
+    parser.add_argument("--episodes", default=20, metavar="N", help="default: 20")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     parser.add_argument("--best", action="store_true", help="the best policy, not the latest")
     parser.add_argument("--sample", action="store_true", help="sample actions, as in training")
     parser.add_argument("--json", action="store_true", help='print {"returns": [...], ...}')
     parser.add_argument("--video", metavar="FILE", help="record an episode as .gif or .mp4")
-    parser.add_argument("--env", help="another environment than the run's")
+    parser.add_argument("--env", help="another environment than the run's, or its own again")
     parser.add_agent_flag()
     parser.add_settings("the environment", RunSettings, ("env_args", "max_episode_steps"))
     flags = parser.read(arguments)
 
-    from ..training.config import build_settings
+    env, settings = _environment(folder := local_path(flags["folder"]), flags)
+
     from ..training.evaluation import evaluate
-    from ..training.folder import read_config
     from ..training.loading import load
     from ..training.runtime import prepare_jax
 
     prepare_jax()
-    policy = load(flags["folder"], flags.get("agent"), best="best" in flags)
-    config = read_config(flags["folder"])
-    for flag, name in {"env": "eval_env", "env_args": "eval_env_args"}.items():
-        if flag in flags:
-            config |= {"eval_env_args": None, name: flags[flag]}
-    if config.get("eval_env") is not None:  # the training environment plays no part
-        config |= {"env": config["eval_env"], "env_args": {}}
-    if isinstance(config["env"], dict):
-        raise MatineeError("This run's environment was Python code. Name one with --env.")
-    if "max_episode_steps" in flags:
-        config["max_episode_steps"] = flags["max_episode_steps"]
-    env, settings = build_settings(config)
-    result = evaluate(
-        policy,
-        env,
-        flags["episodes"],
-        seed=flags["seed"],
-        deterministic="sample" not in flags,
-        video=flags.get("video"),
-        **settings.for_eval_env,
-    )
+    policy = load(folder, flags.get("agent"), best="best" in flags)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* evaluation episodes had not ended")
+        result = evaluate(
+            policy,
+            env,
+            flags["episodes"],
+            seed=flags["seed"],
+            deterministic="sample" not in flags,
+            video=flags.get("video"),
+            num_envs=settings.num_envs,
+            **settings.for_eval_env,
+        )
+    if result.cut.any():
+        print(f"matinee: {result.describe_cut()}", file=sys.stderr)
     mean, std = result.returns.mean(), result.returns.std()
     if "json" in flags:
-        lists = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
+        lists = {name: values.tolist() for name, values in vars(result).items()}
         print(json.dumps(lists | {"mean": mean, "std": std}))
     else:
         print(f"Return {mean:,.2f}, deviation {std:,.2f}, over {len(result.returns)} episodes")
+
+
+def _environment(folder: Path, flags: dict[str, Any]) -> tuple[Any, RunSettings]:
+    """The one that the run was evaluated in, with the flags' changes."""
+    from ..training import trust
+    from ..training.config import build_settings
+    from ..training.folder import read_config
+    from ..training.migrations import as_run
+    from ..training.record import same_task
+
+    stored = read_config(folder)
+    name = "env" if stored.get("eval_env") is None else "eval_env"
+    trust.refuse_foreign_code(folder, stored, [] if "env" in flags else [name], "--env NAME")
+    config, is_code = as_run(stored), isinstance(stored[name], dict)
+    if is_code and "env" not in flags:
+        raise MatineeError("This run's environment was Python code. Name one with --env.")
+    if config.get("eval_env") is not None:  # the training environment plays no part
+        config |= {"env_args": {}, "workers": None}
+    own, env = build_settings(config | {"env": None, "eval_env": None})[1], flags.get("env")
+    config = config | own.for_eval_env | {"eval_env": None, "eval_env_args": None}
+    if env and not same_task(env, stored[name]):
+        config["workers"] = None
+        if not is_code and config["env_args"]:
+            left = ", ".join(config.pop("env_args"))
+            print(f"matinee: {env} does not get the run's env_args ({left}).", file=sys.stderr)
+    changes = {name: flags[name] for name in ("env_args", "max_episode_steps") if name in flags}
+    if trust.runs_code(env := env or stored[name]):
+        allow_own_modules()
+    return build_settings(with_changes(config, changes | {"env": env}))

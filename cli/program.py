@@ -20,6 +20,11 @@ COMMANDS = {
 }
 
 
+def allow_own_modules() -> None:
+    """For my_module:MyTask-v0. It is not done always: this folder may have come with a run."""
+    sys.path.append("")  # last, so that a user's files shadow nothing
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser("matinee", description="PPO and SAC in JAX.")
@@ -27,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
-    sys.path.append("")  # for my_module:MyTask-v0; last, so that a user's files shadow nothing
+    if command in ("train", "learn") or any(x.partition("=")[0] == "--agent" for x in arguments):
+        allow_own_modules()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path may not fit a log file's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,8 @@
 """`matinee report`."""
 
+import sys
+import warnings
+
 from .flags import Parser
 
 
@@ -13,5 +16,9 @@ def main(arguments: list[str]) -> None:
 
     from ..training import write_report
 
-    for path in write_report(**flags):
+    with warnings.catch_warnings(record=True) as caught:
+        paths = write_report(**flags)
+    for warning in caught:
+        print(f"matinee: {warning.message}", file=sys.stderr)
+    for path in paths:
         print(f"Wrote {path}")

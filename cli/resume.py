@@ -3,6 +3,7 @@
 from ..training.settings import CHANGEABLE, RunSettings
 from ..utils.settings import hints
 from .flags import Parser
+from .program import allow_own_modules
 from .train import AGENTS, show_results
 
 
@@ -10,11 +11,22 @@ def main(arguments: list[str]) -> None:
     parser = Parser("resume", usage="%(prog)s DIR [flags]")
     parser.add_argument("folder", metavar="DIR", help="the run folder")
     parser.add_agent_flag()
-    parser.add_argument("--env", help="the environment, if the run's own was code")
+    parser.add_argument(
+        "--env", help="the environment, if the run's own was code or someone else's"
+    )
     parser.add_settings("what may change; by default, as recorded", RunSettings, CHANGEABLE)
     recorded = [name for kind in (RunSettings, *AGENTS.values()) for name in hints(kind)]
     reason = "cannot change when a run resumes. Start a new run with --init-from"
     flags = parser.read(arguments, dict.fromkeys(set(recorded) - set(CHANGEABLE), reason))
+
+    from ..training import trust
+    from ..training.folder import read_config
+    from ..utils.paths import local_path
+
+    stored = read_config(folder := local_path(flags["folder"]))
+    trust.refuse_foreign_code(folder, stored, {*trust.ENVIRONMENTS} - flags.keys())
+    if any(trust.runs_code((stored | flags).get(name)) for name in trust.ENVIRONMENTS):
+        allow_own_modules()
 
     from ..training.run import resume
 

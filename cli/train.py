@@ -1,13 +1,15 @@
 """`matinee train`."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
 from ..agents.ppo.settings import PPOSettings
 from ..agents.sac.settings import SACSettings
-from ..training.settings import RunSettings
+from ..training.settings import RunSettings, with_changes
 from ..utils.errors import MatineeError
+from ..utils.paths import local_path
 from ..utils.settings import hints
 from .flags import Parser
 
@@ -36,7 +38,10 @@ def main(arguments: list[str]) -> None:
     names = words[1:] if words and words[0].lower() in AGENTS else words
     if len(names) > 1:
         parser.error(f"Expected ppo or sac and then one environment, not {' '.join(words)!r}")
-    config = {"env": _DEMONSTRATION} | config | flags | ({"env": names[0]} if names else {})
+    flags |= {"env": names[0]} if names else {}
+    if "config" in early:
+        _check_stored(early["config"], config, flags)
+    config = with_changes({"env": _DEMONSTRATION} | config, flags)
 
     from ..training.config import build_run
     from ..training.folder import new_folder
@@ -57,11 +62,26 @@ def show_results(result: Any) -> None:
     print(f"Run folder: {runs[0].folder.parent if runs is result else result.folder}")
     if errors := [str(run.error) for run in runs if run.error]:
         raise MatineeError("\n".join(errors))
+    if runs[0].late_errors:  # which the run has told
+        sys.exit(2)
+
+
+def _check_stored(path: Path, config: dict[str, Any], flags: dict[str, Any]) -> None:
+    """The config.yaml of a run may have come with someone else's folder."""
+    from ..training import folder, record, trust
+
+    if path.name == folder.CONFIG and (path.parent / folder.VERSIONS).exists():
+        stored = folder.read_config(path.parent)
+        for name, advice in {"env": "matinee train NAME --config ...", "eval_env": ""}.items():
+            trust.refuse_foreign_code(path.parent, stored, {name} - flags.keys(), advice)
+    if any("was" in entry for entry in record.history(config)):
+        note = "That run changed when it was resumed. This one has its last settings throughout."
+        print(f"matinee: {note}", file=sys.stderr)
 
 
 def _parser(**options: Any) -> Parser:
     parser = Parser("train", usage="%(prog)s [ppo|sac] [ENV] [flags]", **options)
-    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML; flags override it")
+    parser.add_argument("--config", type=local_path, metavar="FILE", help="YAML; flags override it")
     parser.add_agent_flag()
     return parser
 
@@ -71,9 +91,12 @@ def _read_agent(arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any], A
     early = vars(_parser(add_help=False).parse_known_args(arguments)[0])
     config = {}
     if "config" in early:
-        from ..utils.yaml_files import read_yaml
+        from ..utils.yaml_files import read_user_yaml
 
-        if not (config := read_yaml(early["config"])):
+        known = {
+            name: x for kind in (*AGENTS.values(), RunSettings) for name, x in hints(kind).items()
+        }
+        if not (config := read_user_yaml(early["config"], known)):
             raise MatineeError(f"{early['config']} holds no settings.")
     for before, word in zip(["", *arguments], arguments, strict=False):
         if word.lower() in AGENTS and before not in ("--out", "--init-from", "--config"):

@@ -1,15 +1,16 @@
 """Writing a policy to a checked ONNX file."""
 
 import dataclasses
-import os
 from pathlib import Path
 
 import jax
 
 from ..agents.policy import Policy
 from ..envs.unity.versions import Engine
-from ..training.folder import refuse_run_file, replacing, writing
+from ..training.files import write_bytes
+from ..training.folder import refuse_run_file
 from ..utils.errors import MatineeError
+from ..utils.paths import Place, local_path
 from .agreement import check_agreement
 from .checker import unity_faults
 from .contract import check_engine
@@ -19,7 +20,7 @@ from .unity import UnityForm
 
 def to_onnx(
     policy: Policy,
-    path: str | os.PathLike[str],
+    path: Place,
     *,
     unity: bool = False,
     engine: Engine | None = None,
@@ -41,7 +42,7 @@ def to_onnx(
             f"to_onnx takes a policy, such as run.policy or matinee.load(folder), "
             f"not a {type(policy).__name__}."
         )
-    refuse_run_file(Path(path))
+    refuse_run_file(path := local_path(path))
     check_engine(engine)
     if engine is not None and not unity:
         raise MatineeError(
@@ -57,16 +58,11 @@ def to_onnx(
         faults = unity_faults(model, policy.spec, engine=engine, deterministic=True)
         if faults:
             raise MatineeError(" ".join(["Unity could not use this policy.", *faults]))
-    return _replace(Path(path), model.SerializeToString())
+    write_bytes(path, model.SerializeToString())
+    return path
 
 
 def _in_float32(policy: Policy) -> Policy:
     """On the host, too. Weights are kept in float32 whatever precision computes with them."""
     network = policy.model.network.clone(precision="float32")
     return type(policy)(dataclasses.replace(jax.device_get(policy.model), network=network))
-
-
-def _replace(path: Path, data: bytes) -> Path:
-    with replacing(path) as draft, writing(path):
-        draft.write_bytes(data)
-    return path

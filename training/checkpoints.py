@@ -1,15 +1,9 @@
 """Checkpoints through Orbax: named arrays and JSON, so that opening one runs no code."""
 
 import contextlib
-import functools
-import importlib
 import json
-import logging
-import os
-import re
-import sys
-import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -19,89 +13,109 @@ import numpy as np
 
 from ..utils.errors import MatineeError
 from ..utils.specs import Tree
-from ..utils.trees import is_key, named_leaves
-from .folder import remove, saved_steps
+from ..utils.trees import count_bytes, is_key, named_leaves
+from . import files, shelf
 from .machines import leads
+from .orbax_io import contained, literal
 
 FORMAT = 2
+# A larger part is read back for its checksums only, since its arrays would need their room again.
+_DECODED_BYTES = 2**28
 
 
 class Checkpoints:
-    """The writer of one folder. A save is complete, in the background, before an older one goes."""
+    """The writer of one folder. A save has been read back, in the background, before any goes."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self._keep = folder, keep
         self._writer: Any = None
-        self._pending: Path | None = None
+        self._finisher = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._written: set[int] = set()
 
     def save(self, number: int, meta: Mapping[str, Any], **parts: Tree) -> None:
         """Start writing `parts`, in place of any checkpoint from this number on."""
         import orbax.checkpoint as ocp
 
-        items: dict[str, Any] = {"meta": ocp.args.JsonSave({"format": FORMAT, **meta})}
+        items: dict[str, Any] = {shelf.META: ocp.args.JsonSave({"format": FORMAT, **meta})}
         for name, part in parts.items():
             # Orbax refuses arrays without elements, and takes names for paths.
             named = named_leaves(part).items()
             arrays = {quote(path, safe=""): _without_keys(x) for path, x in named if x.size}
             items[name] = ocp.args.PyTreeSave(arrays)
         self.wait()
-        if self._writer is None:
-            _silence_repeats()
-            options = ocp.AsyncOptions(create_directories_asynchronously=False)
-            handler = ocp.CompositeCheckpointHandler()
-            self._writer = ocp.AsyncCheckpointer(handler, async_options=options)
-        with self._reporting():
-            self._remove([later for later in saved_steps(self.folder) if later >= number])
-            self._pending = self.folder.resolve() / str(number)
-            self._writer.save(_literal(self._pending), args=ocp.args.Composite(**items))
+        draft, sizes = self.folder / f"{number}.draft", {n: count_bytes(parts[n]) for n in parts}
+        with contextlib.ExitStack() as saving:
+            saving.enter_context(contained())
+            saving.enter_context(self._reporting(number))
+            if self._writer is None:
+                options = ocp.AsyncOptions(create_directories_asynchronously=False)
+                handler = ocp.CompositeCheckpointHandler()
+                self._writer = ocp.AsyncCheckpointer(handler, async_options=options)
+            # Only a draft is ever forced out, which a killed process may have left.
+            self._writer.save(literal(draft), args=ocp.args.Composite(**items), force=True)
+            ending = saving.pop_all()
+            self._pending = self._finisher.submit(self._finish, draft, number, sizes, ending)
 
     def check(self) -> None:
-        """Raise if a background save has failed; if it is complete, remove the oldest."""
-        if self._pending:
-            with self._reporting():
-                self._writer.check_for_errors()
-            if self._pending.exists():
-                self.wait()
+        """Raise if a background save has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
 
     def wait(self) -> None:
-        if self._pending:
-            with self._reporting():
-                self._writer.wait_until_finished()
-                self._pending = None
-                self._remove(saved_steps(self.folder)[: -self._keep])
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     def close(self) -> None:
-        self.wait()
+        with self._finisher:
+            self.wait()
         if self._writer:
-            self._writer.close()
+            with contained():
+                self._writer.close()
 
-    def _remove(self, numbers: list[int]) -> None:
-        if leads():
-            remove(self.folder, numbers)
+    def _finish(
+        self, draft: Path, number: int, sizes: dict[str, int], ending: contextlib.ExitStack
+    ) -> None:
+        with ending:
+            self._writer.wait_until_finished()
+            if not leads():
+                return
+            shelf.add_checksums(draft)
+            shelf.put(draft, checkpoint := self.folder / str(number))
+            try:
+                _read_back(checkpoint, sizes)
+            except MatineeError:
+                files.move(checkpoint, draft)
+                raise
+            self._written.add(number)
+        # Behind a link may lie anything, so there only this writer's own are removed.
+        own = self._written if self.folder.is_symlink() else None
+        numbers = [n for n in shelf.saved_steps(self.folder) if own is None or n in own]
+        shelf.discard(self.folder, [n for n in numbers if n > number], in_the_way=True)
+        shelf.discard(self.folder, [n for n in numbers if n <= number][: -self._keep])
+        shelf.remove_unfinished(self.folder, own)
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting(self, number: int) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError
-            self._pending = None
-            with contextlib.suppress(OSError):
-                self._remove([])  # gives a full disk its space back
-            reason = getattr(error, "strerror", None) or _reason(error).rpartition(": ")[2]
+        except (OSError, ValueError, RuntimeError, MatineeError) as error:
+            if leads():
+                with contextlib.suppress(MatineeError):  # gives a full disk its space back
+                    shelf.remove_unfinished(self.folder, [number])
+            # TensorStore raises ValueError.
+            reason = getattr(error, "strerror", None) or shelf.without_details(error)
             raise MatineeError(
-                f"A checkpoint could not be written to {self.folder}: {reason}. "
-                "The checkpoints before it are intact."
+                f"A checkpoint could not be written to {self.folder}: "
+                f"{reason.rpartition(': ')[2].rstrip('.')}. The checkpoints before it are intact."
             ) from error
 
 
-def import_early() -> None:
-    """Import Orbax, which takes most of a short run's saving time, while XLA is busy."""
-    threading.Thread(target=importlib.import_module, args=["orbax.checkpoint"]).start()
-
-
 def read_meta(checkpoint: Path) -> dict[str, Any]:
-    with _reading(checkpoint):
-        meta = json.loads((checkpoint / "meta" / "metadata").read_bytes())
+    shelf.verify(checkpoint, shelf.META)
+    with shelf.reading(checkpoint):
+        meta = json.loads((checkpoint / shelf.META / "metadata").read_bytes())
         is_newer = meta["format"] > FORMAT
     if is_newer:
         raise MatineeError(
@@ -118,13 +132,7 @@ def read_part(
 
     `supplied` holds, by path, the arrays that the checkpoint is known to lack.
     """
-    import orbax.checkpoint as ocp
-
-    handler, path = ocp.PyTreeCheckpointHandler(), _literal((checkpoint / name).resolve())
-    with _reading(checkpoint):
-        as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
-        saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-    saved, wanted = {unquote(key): x for key, x in saved.items()}, named_leaves(like)
+    saved, wanted = _read_arrays(checkpoint, name), named_leaves(like)
     saved |= supplied or {}
     for key in [key for key in saved.keys() & wanted if is_key(wanted[key])]:
         saved[key] = jax.random.wrap_key_data(saved[key])
@@ -144,52 +152,24 @@ def read_part(
     )
 
 
-@contextlib.contextmanager
-def _reading(checkpoint: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax raises a bare Exception for an array that it cannot read
-        raise MatineeError(
-            f"The checkpoint {checkpoint} is damaged: {_reason(error)}. "
-            "Move it away to use the one before it."
-        ) from error
+def _read_arrays(checkpoint: Path, name: str) -> dict[str, Any]:
+    import orbax.checkpoint as ocp
+
+    shelf.verify(checkpoint, name)
+    with contained(), shelf.reading(checkpoint):
+        handler, path = ocp.PyTreeCheckpointHandler(), literal(checkpoint / name)
+        as_numpy = dict.fromkeys(handler.metadata(path).keys(), ocp.RestoreArgs(np.ndarray))
+        saved = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    return {unquote(key): x for key, x in saved.items()}
 
 
-def _literal(path: Path) -> Any:
-    """The path for Orbax, whose own class would read a `[`, `*` or `?` in it as a pattern."""
-    return _literal_path_class()(path)
-
-
-@functools.cache
-def _literal_path_class() -> type:
-    from etils import epath
-
-    def glob(self: Any, pattern: str) -> Iterator[Any]:
-        return map(type(self), Path(os.fspath(self)).glob(pattern))
-
-    return type("LiteralPath", (type(epath.Path(".")),), {"glob": glob})
+def _read_back(checkpoint: Path, sizes: Mapping[str, int]) -> None:
+    read_meta(checkpoint)
+    for name, size in sizes.items():
+        if size < _DECODED_BYTES:
+            _read_arrays(checkpoint, name)
 
 
 def _without_keys(x: Any) -> Any:
     """An optimiser or an agent of the user's may keep a random key in its state."""
     return jax.random.key_data(x) if is_key(x) else x
-
-
-def _reason(error: Exception) -> str:
-    """Without the details that TensorStore adds in brackets."""
-    return re.split(r" \[\w+=", str(error))[0]
-
-
-@functools.cache
-def _silence_repeats() -> None:
-    """A failed save is raised once. Orbax and TensorStore would add a traceback for each array."""
-    logging.getLogger("absl").addFilter(
-        lambda record: not (record.exc_info and "orbax" in Path(record.pathname).parts)
-    )
-    report = sys.unraisablehook
-
-    def report_others(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    sys.unraisablehook = report_others

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..utils.block import Block
 from .compiled_collector import Lanes, collect, first_lanes
 from .compiled_totals import Collected
 from .engine import CARRY, Carry, Engine, Learned, Member
+from .interrupts import Interrupts
 from .keys import COLLECT, EVALUATE, RESET, key_for, lane_keys
 from .placement import BLOCK, COMMON, LANES, WHOLE, Placement
 from .settings import RunSettings
@@ -96,9 +97,7 @@ class CompiledEngine(Engine):
         # On a thread, since launching waits whenever the device's own queue is full.
         self._queue.append(self._launcher.submit(self._launch, count, step, iteration))
 
-    def advance(
-        self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
-    ) -> None:
+    def advance(self, count: int, step: int, tallies: list[Tally], interrupts: Interrupts) -> None:
         self.finish_compiling()
         is_queued = bool(self._queue)
         results = self._queue.popleft().result() if is_queued else self._launch(count, step)

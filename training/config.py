@@ -1,7 +1,8 @@
 """A run as one flat mapping, which is what config.yaml holds.
 
 Whatever is code (an agent class, a module, an optimiser, an environment function) is recorded by
-name only, as {"code": "module:Name"}. It is never imported from there; it must be given again.
+name, as {"code": "module:Name"}, and by its fingerprint. It is never imported from there; it must
+be given again.
 """
 
 import dataclasses
@@ -18,6 +19,8 @@ from ..utils.settings import hints
 from .settings import UNRECORDED, RunSettings
 
 STOCK_AGENTS = ("ppo", "sac")
+# These keys say what was run, and set nothing.
+FINGERPRINTS, HISTORY = "fingerprints", "history"
 # A saved policy acts without these.
 _LEARNING_ONLY = ("optimizer", "learning_rate")
 
@@ -32,14 +35,27 @@ def describe_agent(agent: Any) -> dict[str, Any]:
     return {"agent": kind.__name__.lower() if is_stock else _code(kind), **settings}
 
 
-def describe_run(agent: Any, env: Any, settings: RunSettings) -> dict[str, Any]:
+def describe_run(
+    agent: Any, env: Any, settings: RunSettings, fingerprints: Mapping[str, str] | None = None
+) -> dict[str, Any]:
     own = {name: _plain(x) for name, x in vars(settings).items() if name not in UNRECORDED}
-    return {"agent": None, "env": _plain(env), **own, **describe_agent(agent)}
+    marks = {FINGERPRINTS: dict(fingerprints)} if fingerprints else {}
+    return {"agent": None, "env": _plain(env), **own, **describe_agent(agent), **marks}
+
+
+def fingerprints_of(agent: Any, env: Any, settings: RunSettings) -> dict[str, str]:
+    """Of each part of a run that is code."""
+    from .fingerprint import fingerprint
+
+    parts = {**vars(settings), **vars(agent), "agent": type(agent), "env": env}
+    described = describe_run(agent, env, settings) if settings.out else {}
+    return {name: fingerprint(parts[name]) for name, x in described.items() if code_in(x)}
 
 
 def build_run(config: Mapping[str, Any], agent: Any = None) -> tuple[Any, Any, RunSettings]:
     """The agent, environment and settings of a flat mapping. See `build_agent` for `agent`."""
-    for_agent = {name: x for name, x in config.items() if name not in (*hints(RunSettings), "env")}
+    others = *hints(RunSettings), "env", FINGERPRINTS, HISTORY
+    for_agent = {name: x for name, x in config.items() if name not in others}
     return build_agent(for_agent, agent), *build_settings(config)
 
 
@@ -47,7 +63,7 @@ def build_settings(config: Mapping[str, Any]) -> tuple[Any, RunSettings]:
     """The environment and the run's settings within a flat mapping."""
     own = {name: x for name, x in config.items() if name in (*hints(RunSettings), "env")}
     for name, value in own.items():
-        if code := _code_in(value):
+        if code := code_in(value):
             raise MatineeError(
                 f"This run's {name} was Python code ({code}), which is never loaded from a file. "
                 f"Give {name} again."
@@ -64,14 +80,20 @@ def build_agent(config: Mapping[str, Any], given: Any = None, to_learn: bool = T
     for name, value in list(settings.items()):
         if name not in hints(kind):
             raise _unknown_setting(name, kind)
-        if not (code := _code_in(value)):
+        if not (code := code_in(value)):
             continue
         if not to_learn and name in _LEARNING_ONLY:
             del settings[name]
-        elif isinstance(given, agents.Agent) and _same_code(describe_agent(given)[name], value):
-            settings[name] = getattr(given, name)
-        else:
+        elif given is None:
             raise _needs_code(f"{name} {code}")
+        elif not isinstance(given, agents.Agent):
+            raise _other_code(
+                f"{name} {code}", f"is only a class: give {kind.__name__}({name}=...)"
+            )
+        elif not same_code(own := describe_agent(given)[name], value):
+            raise _other_code(f"{name} {code}", f"has the {name} {code_in(own) or own}")
+        else:
+            settings[name] = getattr(given, name)
     if isinstance(given, agents.Agent):
         return dataclasses.replace(given, **settings)
     return kind(**settings)
@@ -81,9 +103,11 @@ def _agent_class(recorded: Any, given: Any) -> type:
     kind = given if isinstance(given, type) else type(given)
     if given is not None and not issubclass(kind, agents.Agent):
         raise MatineeError(f"The agent should be like PPO() or SAC(), not {given!r}.")
-    if code := _code_in(recorded):
-        if given is None or not _same_code(_code(kind), recorded):
+    if code := code_in(recorded):
+        if given is None:
             raise _needs_code(f"agent class {code}")
+        if not same_code(_code(kind), recorded):
+            raise _other_code(f"agent class {code}", f"is a {kind.__name__}")
     elif given is None:
         return _stock(str(recorded or "ppo").lower())
     elif recorded is not None and kind is not _stock(str(recorded).lower()):
@@ -111,6 +135,10 @@ def _needs_code(what: str) -> MatineeError:
     )
 
 
+def _other_code(what: str, difference: str) -> MatineeError:
+    return MatineeError(f"This run uses its own {what}, but the agent given {difference}.")
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
@@ -129,15 +157,15 @@ def _code(named: Any) -> dict[str, str]:
     return {"code": f"{getattr(named, '__module__', '')}:{named.__qualname__}"}
 
 
-def _code_in(value: Any) -> str:
+def code_in(value: Any) -> str:
     """The names of the code within a recorded value; empty if it is all data."""
     if isinstance(value, Mapping):
         if list(value) == ["code"] and ":" in str(value["code"]):
             return str(value["code"])
         value = [value[key] for key in sorted(value, key=str)]
-    return ", ".join(filter(None, map(_code_in, value))) if isinstance(value, list) else ""
+    return ", ".join(filter(None, map(code_in, value))) if isinstance(value, list) else ""
 
 
-def _same_code(one: Any, other: Any) -> bool:
+def same_code(one: Any, other: Any) -> bool:
     # Modules are not compared: what was `__main__` in training has another name once imported.
-    return len({re.sub(r"[\w.]*:", "", _code_in(value)) for value in (one, other)}) == 1
+    return len({re.sub(r"[\w.]*:", "", code_in(value)) for value in (one, other)}) == 1

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.extend
-import psutil
 
 from ..agents.agent import Agent
 from ..agents.settings import power_of_two_below
@@ -100,10 +99,3 @@ def _choose_devices(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs
     if count == 1 and is_small and lone_thread and available[0].platform == "cpu":
         return list(lone_thread)
     return available[:count]
-
-
-def free_bytes(device: Any) -> int:
-    statistics = device.memory_stats() or {}
-    if "bytes_limit" in statistics:
-        return statistics["bytes_limit"] - statistics["bytes_in_use"]
-    return psutil.virtual_memory().available

@@ -1,6 +1,8 @@
 """What a run shows on the terminal: what was built, then a progress bar."""
 
 import collections
+import contextlib
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,11 +20,36 @@ _MOST_LEAVES = 12
 _REDRAW_SECONDS, _LINE_SECONDS = 0.25, 10.0
 
 
+class _Forgiving:
+    """A stream whose loss, as when a terminal or a pipe closes, is no reason to stop training."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+
 class Display:
     """Writes to standard error. In a log file, the bar becomes a line every few seconds."""
 
-    def __init__(self, name: str, total: int, start: int, quiet: bool) -> None:
-        self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
+    def __init__(self, name: str, total: int, start: int, quiet: bool, silent: bool) -> None:
+        """If `quiet`, it says only what went wrong, and if `silent` not even that."""
+        plain: dict[str, Any] = {
+            "file": _Forgiving(sys.stderr),
+            "highlight": False,
+            "markup": False,
+        }
+        self._console = Console(quiet=quiet or silent, emoji=False, **plain)
+        self._urgent = Console(quiet=silent, emoji=False, **plain) if quiet else self._console
         self._progress = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.completed:,.0f}/{task.total:,.0f}  {task.description}", markup=False),
@@ -51,8 +78,11 @@ class Display:
             elif not self._console.quiet:
                 self._console.print(self._progress.get_renderable())
 
-    def say(self, message: str) -> None:
+    def note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
+
+    def say(self, message: str) -> None:
+        self._urgent.print(message, soft_wrap=True)
 
     def close(self) -> None:
         if self._progress.live.is_started:

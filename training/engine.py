@@ -11,17 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
 
-from ..agents.agent import Agent
+from ..agents.agent import Agent, State
 from ..agents.model import Model
 from ..utils.backend import on_accelerator
 from ..utils.block import Block
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, Tree
 from .host_replay import HostReplay
+from .interrupts import Interrupts
 from .keys import INIT, LEARN, key_for
 from .placement import LANES, WHOLE, Placement
 from .settings import RunSettings
 from .tally import Fault, Tally
+
+_RESERVED = (
+    *("step", "seed", "updates", "dropped", "seconds", "steps_per_second"),
+    *("episodes", "episode_return", "episode_length", "eval_return", "eval_length"),
+)
 
 
 class Member(NamedTuple):
@@ -45,7 +51,8 @@ CARRY = Carry(WHOLE, LANES, LANES)
 class Learned(NamedTuple):
     """The metrics of some learning phases. Each vector has an entry per name."""
 
-    sums: Any  # weighted by gradient steps
+    sums: Any  # weighted
+    weight: Any  # the gradient steps, or the phases of an agent that counts none
     updates: Any
     spoiled: Any  # bool: not finite in the first phase where any was not
     sound_phases: Any  # how many came before that one
@@ -54,6 +61,7 @@ class Learned(NamedTuple):
         was_spoiled = self.spoiled.any()
         return Learned(
             self.sums + later.sums,
+            self.weight + later.weight,
             self.updates + later.updates,
             jnp.where(was_spoiled, self.spoiled, later.spoiled),
             self.sound_phases + later.sound_phases * ~was_spoiled,
@@ -164,9 +172,7 @@ class Engine(ABC):
         return {}
 
     @abstractmethod
-    def advance(
-        self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
-    ) -> None:
+    def advance(self, count: int, step: int, tallies: list[Tally], interrupts: Interrupts) -> None:
         """Make up to `count` iterations from environment step `step`.
 
         Each seed's empty tally is filled on the way, so it is right even if an environment raises.
@@ -185,9 +191,9 @@ class Engine(ABC):
     ) -> tuple[Carry, Learned]:
         """One seed's learning phase on one device."""
         agent, key = self.agent.with_traced(member.settings), key_for(member.seed, LEARN, iteration)
-        state = carry.state.replace(replay=carry.replay)
-        state, metrics = agent.learn(state, block, key, progress, self.placement.axis)
-        learned = self.summarize(metrics, state.updates - carry.state.updates)
+        before = carry.state.replace(replay=carry.replay)
+        state, metrics = agent.learn(before, block, key, progress, self.placement.axis)
+        learned = self.summarize(metrics, before, state)
         return Carry(state.replace(replay=None), state.replay, carry.lanes), learned
 
     @property
@@ -198,22 +204,28 @@ class Engine(ABC):
         in_turn = not on_accelerator() and self.placement.seeds and self.shapes.replay is None
         return sequential_vmap(self.learn) if in_turn else self.learn
 
-    def summarize(self, metrics: dict[str, Tree], updates: jax.Array) -> Learned:
+    def summarize(self, metrics: dict[str, Tree], before: State, after: State) -> Learned:
         for name, value in metrics.items():
+            if name in _RESERVED:
+                raise MatineeError(f"Each row has its own {name}. Give the metric another name.")
             if shape := jnp.shape(value):
                 raise MatineeError(f"The metric {name} has the shape {shape}. Report one number.")
         self.metric_names = sorted(metrics)
         values = jnp.array([metrics[name] for name in self.metric_names], jnp.float32)
-        values = jnp.where(updates > 0, values, 0)
+        updates = (after.updates - before.updates).astype(jnp.int32)
+        # Only while replay fills does a phase without gradient steps have nothing to report.
+        can_idle = before.replay is not None and after.updates is not before.updates
+        weight = updates if can_idle else jnp.maximum(updates, 1)
+        values = jnp.where(weight > 0, values, 0)
         spoiled = ~jnp.isfinite(values)
         sound = (~spoiled.any()).astype(jnp.int32)
-        return Learned(values * updates, updates.astype(jnp.int32), spoiled, sound)
+        return Learned(values * weight, weight, updates, spoiled, sound)
 
     def note(self, learned: Learned, tally: Tally) -> None:
         """Enter one seed's metrics, given as host arrays, in its tally."""
         tally.updates += int(learned.updates)
         for name, total in zip(self.metric_names, learned.sums.tolist(), strict=True):
-            tally.add(name, total, int(learned.updates))
+            tally.add(name, total, int(learned.weight))
         after = (int(learned.sound_phases) + 1) * self.block_steps
         if learned.spoiled.any() and not (tally.fault and tally.fault.after <= after):
             names = [

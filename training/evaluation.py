@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -14,18 +14,24 @@ from annotated_types import Interval
 
 from ..agents.model import Model
 from ..agents.policy import Policy
-from ..envs.lanes import EMPTY_MASK, CompiledLanes, faults
+from ..envs.lanes import EMPTY_MASK, CompiledLanes, describe_fault, faults
 from ..envs.make import is_unity, lanes_of, make_env, video_args
 from ..networks.distributions import draw_noise
 from ..utils.errors import MatineeError
+from ..utils.paths import Place, local_path
 from ..utils.settings import Count, check
-from ..utils.specs import EnvSpec, Tree, branch_sizes, leaves, map_leaves, stored_dtype
+from ..utils.specs import EnvSpec, Tree, map_leaves, stored_dtype
+from .fit import check_fit
+from .folder import refuse_run_file
+from .interrupts import exit_as_error
 from .keys import EVALUATE, key_for, lane_keys
+from .settings import MOST_EPISODES
 from .video import recording
 
-# An episode that nothing else ends is cut here.
+# Where the environment has no known time limit, an episode is cut here.
 LONGEST_EPISODE = 30_000
 _MOST_HOST_LANES = 10
+_Episodes = Annotated[int, Interval(ge=1, le=MOST_EPISODES)]
 _Seed = Annotated[int, Interval(ge=0, lt=2**32)]
 
 
@@ -33,6 +39,23 @@ _Seed = Annotated[int, Interval(ge=0, lt=2**32)]
 class Evaluation:
     returns: np.ndarray  # [episodes], in the environment's own units
     lengths: np.ndarray
+    cut: np.ndarray  # bool: it had not ended after `LONGEST_EPISODE` steps
+
+    def figures(self) -> dict[str, float]:
+        """For a row of metrics."""
+        return {
+            "eval_return": float(self.returns.mean()),
+            "eval_return_std": float(self.returns.std()),
+            "eval_length": float(self.lengths.mean()),
+            **({"eval_cut": int(self.cut.sum())} if self.cut.any() else {}),
+        }
+
+    def describe_cut(self) -> str:
+        return (
+            f"{self.cut.sum()} of {len(self.cut)} evaluation episodes had not ended after "
+            f"{LONGEST_EPISODE:,} steps, and count only that far. For another limit, set "
+            "max_episode_steps."
+        )
 
 
 class Score(NamedTuple):
@@ -42,14 +65,18 @@ class Score(NamedTuple):
     lengths: Any
     playing: Any
     fault: Any
+    cut: Any
 
-    def after(self, step: Any, xp: Any) -> "Score":
+    def after(self, step: Any, xp: Any, time_limit: int | None) -> "Score":
         """`step` has the reward, valid, ended and fault of a `Step`."""
+        goes_on = self.playing & ~step.ended
+        cut = goes_on & (self.lengths + 1 >= LONGEST_EPISODE) & (time_limit is None)
         return Score(
             self.returns + xp.where(self.playing, step.reward, 0),
             self.lengths + (self.playing & step.valid),
-            self.playing & ~step.ended & (self.lengths + 1 < LONGEST_EPISODE),
+            goes_on & ~cut,
             xp.where(self.playing & (self.fault == 0), step.fault, self.fault),
+            self.cut | cut,
         )
 
 
@@ -60,26 +87,33 @@ def evaluate(
     *,
     seed: int = 0,
     deterministic: bool = True,
-    video: str | Path | None = None,
+    video: Place | None = None,
+    num_envs: int | None = None,
     **env_settings: Any,
 ) -> Evaluation:
     """Play `episodes` episodes. `env` and `env_settings` are as for `make_env`.
 
-    `video` names a .gif or .mp4 file for the first episode.
+    `video` names a .gif or .mp4 file for the first episode. `num_envs` is the most copies of a host
+    environment to open, by default 10; it does not change a deterministic policy's episodes.
     """
     if not isinstance(policy, Policy):
         raise MatineeError(f"evaluate needs a policy, such as matinee.load(DIR), not {policy!r}.")
-    episodes, seed = check("episodes", episodes, Count), check("seed", seed, _Seed)
-    with contextlib.ExitStack() as stack:
+    episodes, seed = check("episodes", episodes, _Episodes), check("seed", seed, _Seed)
+    most = check("num_envs", num_envs, Count | None)
+    with exit_as_error(), contextlib.ExitStack() as stack:
         show = None
         if video is not None:
             if is_unity(env):
                 raise MatineeError("A Unity game sends no picture to record. Watch its window.")
-            show = stack.enter_context(recording(Path(video)))
+            refuse_run_file(video := local_path(video))
+            show = stack.enter_context(recording(video))
             env_settings["env_args"] = video_args(env) | env_settings.get("env_args", {})
-        evaluator = open_evaluator(policy.spec, env, episodes, env_settings, deterministic)
+        evaluator = open_evaluator(policy.spec, env, episodes, env_settings, deterministic, most)
         stack.callback(evaluator.close)
-        return evaluator(policy.model, seed, show)
+        result = evaluator(policy.model, seed, show)
+    if result.cut.any():
+        warnings.warn(result.describe_cut(), stacklevel=2)
+    return result
 
 
 def open_evaluator(
@@ -88,6 +122,7 @@ def open_evaluator(
     episodes: int,
     env_settings: dict[str, Any],
     deterministic: bool = True,
+    most_envs: int | None = None,
     drop: bool = False,
 ) -> Any:
     """An `Evaluator`, or its like for a Unity game, whose agents are no lanes."""
@@ -95,7 +130,7 @@ def open_evaluator(
         from .unity.evaluation import UnityEvaluator
 
         return UnityEvaluator(env, episodes, env_settings, deterministic)
-    return Evaluator(spec, env, episodes, env_settings, deterministic, drop)
+    return Evaluator(spec, env, episodes, env_settings, deterministic, most_envs, drop)
 
 
 class Evaluator:
@@ -112,11 +147,14 @@ class Evaluator:
         episodes: int,
         env_settings: dict[str, Any],
         deterministic: bool = True,
+        most_envs: int | None = None,
         drop: bool = False,
     ) -> None:
         self._episodes, self._deterministic, self._drop = episodes, deterministic, drop
-        lanes = lanes_of(env) or min(episodes, _MOST_HOST_LANES)
-        self._env = make_env(env, lanes, **env_settings)
+        lanes = lanes_of(env) or min(episodes, most_envs or episodes, _MOST_HOST_LANES)
+        self._env = make_env(env, lanes, trained=spec, **env_settings)
+        # Seeds are drawn in batches of this many, however few lanes there are to play them.
+        self._batch = max(self._env.num_envs or 0, 1 if lanes_of(env) else _MOST_HOST_LANES)
         try:
             check_fit(spec, self._env.spec)
         except MatineeError:
@@ -169,7 +207,8 @@ class Evaluator:
         action, memory = self._choose(model, observation, mask, memory, seed, clock)
         keys = lane_keys(key_for(seed, EVALUATE, clock), self._lanes)
         state, step = self._env.step_within_episode(keys, state, action)
-        return clock + 1, (state, step.observation, step.mask), memory, score.after(step, jnp)
+        score = score.after(step, jnp, self._env.max_episode_steps)
+        return clock + 1, (state, step.observation, step.mask), memory, score
 
     def _play_compiled(self, model: Model, seed: Any, first: Any) -> Score:
         return jax.lax.while_loop(
@@ -186,8 +225,8 @@ class Evaluator:
 
     def _play_host(self, model: Model, seed: int, round_: int, show: Callable | None) -> Score:
         lanes = self._env.num_envs
-        seeds = np.random.SeedSequence([seed, round_], spawn_key=[EVALUATE]).generate_state(lanes)
-        observation, mask = self._env.reset((seeds >> 1).tolist())
+        episodes = range(round_ * lanes, (round_ + 1) * lanes)
+        observation, mask = self._env.reset([self._host_seed(seed, n) for n in episodes])
         memory, score = np.zeros((lanes, model.network.memory_size), np.float32), no_score(lanes)
         score, clock = score._replace(returns=np.zeros(lanes)), round_ * LONGEST_EPISODE
         while score.playing.any():
@@ -196,8 +235,14 @@ class Evaluator:
             clock += 1
             action, memory = self._act(model, observation, mask, memory, np.uint32(seed), clock)
             step = self._env.step(jax.tree.map(np.asarray, action))
-            observation, mask, score = step.observation, step.mask, score.after(step, np)
+            observation, mask = step.observation, step.mask
+            score = score.after(step, np, self._env.max_episode_steps)
         return score
+
+    def _host_seed(self, seed: int, episode: int) -> int:
+        batch, place = divmod(episode, self._batch)
+        sequence = np.random.SeedSequence([seed, batch], spawn_key=[EVALUATE])
+        return int(sequence.generate_state(place + 1)[place]) >> 1
 
 
 def conclude(scores: list[Score], episodes: int, spec: EnvSpec, drop: bool) -> Evaluation:
@@ -205,32 +250,10 @@ def conclude(scores: list[Score], episodes: int, spec: EnvSpec, drop: bool) -> E
     score = Score(*(np.concatenate(part)[:episodes] for part in zip(*scores, strict=True)))
     for fault in score.fault[score.fault > 0]:
         if fault == EMPTY_MASK or not drop:
-            problem = "allows no action" if fault == EMPTY_MASK else "is not finite"
-            raise MatineeError(f"In evaluation, the {faults(spec)[fault]} {problem}.")
-    return Evaluation(score.returns.astype(float), score.lengths.astype(int))
+            raise MatineeError(f"In evaluation, {describe_fault(spec, faults(spec)[fault])}.")
+    return Evaluation(score.returns.astype(float), score.lengths.astype(int), score.cut)
 
 
 def no_score(lanes: int) -> Score:
     zero = np.zeros(lanes, np.int32)
-    return Score(zero.astype(np.float32), zero, zero == 0, zero)
-
-
-def check_fit(trained: EnvSpec, offered: EnvSpec) -> None:
-    """Refuse an environment that a policy cannot play, naming the first difference."""
-    for kind, ours, theirs in (
-        ("observation", leaves(trained.visible), leaves(offered.observation)),
-        ("action", leaves(trained.action), leaves(offered.action)),
-        ("action", leaves(offered.action), leaves(trained.action)),
-    ):
-        for path, leaf in ours.items():
-            if path not in theirs or theirs[path].shape != leaf.shape:
-                raise MatineeError(
-                    f"The policy does not fit this environment: the {kind} {path!r} is {leaf} "
-                    f"in one and {theirs.get(path, 'missing')} in the other."
-                )
-    sizes = [(branch_sizes(spec.action), spec.mask_size) for spec in (trained, offered)]
-    if sizes[0] != sizes[1]:
-        raise MatineeError(
-            "The policy does not fit this environment: its (branch sizes, mask size) are "
-            f"{sizes[0]}, and the environment's are {sizes[1]}."
-        )
+    return Score(zero.astype(np.float32), zero, zero == 0, zero, zero != 0)

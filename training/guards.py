@@ -4,15 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..envs.lanes import describe_fault
 from ..utils.errors import MatineeError
-from ..utils.specs import MASK, Tree
+from ..utils.specs import MASK, EnvSpec, Tree
 from ..utils.trees import count_bytes, named_leaves
-from .devices import free_bytes
 from .engine import Engine
+from .memory import free_bytes
 from .tally import Fault
 
 # A block holds observations and successors, and the update a reordered copy.
 _COPIES_OF_ROLLOUT = 3
+# An update holds the old weights and optimiser state, and the new ones or the gradients.
+_COPIES_OF_STATE = 2
 # A rate means little over fewer steps than this.
 _LEAST_STEPS = 10_000
 
@@ -24,33 +27,49 @@ def check_memory(engine: Engine) -> None:
     row = count_bytes(engine.shapes.state.model.network.blank_inputs())
     runs = len(engine.members)
     replay = runs * count_bytes(engine.shapes.replay)
-    rollout = runs * engine.block_steps * (row + 32) * _COPIES_OF_ROLLOUT
-    if engine.host_replay and rollout < available:
-        available, rollout = free_bytes(engine.host_replay.device), 0
-    if replay + rollout > available:
-        what, advice = (
-            ("Replay", "capacity") if replay > rollout else ("A rollout", "rollout or num_envs")
-        )
+    needs = {
+        ("Replay needs", "capacity"): replay,
+        ("A rollout needs", "rollout or num_envs"): (
+            runs * engine.block_steps * (row + 32) * _COPIES_OF_ROLLOUT
+        ),
+        ("The networks need", "hidden"): runs * count_bytes(engine.shapes.state) * _COPIES_OF_STATE,
+        ("The environments need", "num_envs"): runs * count_bytes(engine.shapes.lanes),
+        ("A batch needs", "batch, or raise minibatches"): runs * _batch_bytes(engine, row),
+    }
+    if engine.host_replay and sum(needs.values()) - replay < available:
+        available, needs = free_bytes(engine.host_replay.device), dict([*needs.items()][:1])
+    if (total := sum(needs.values())) > available:
+        what, advice = max(needs, key=needs.__getitem__)
         raise MatineeError(
-            f"{what} needs {(replay + rollout) / 1e9:,.1f} GB of memory, and "
-            f"{available / 1e9:,.1f} GB are available. Lower {advice}."
+            f"{what} {total / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB are "
+            f"available. Lower {advice}."
         )
 
 
-def fault_error(fault: Fault, start: int) -> MatineeError:
+def _batch_bytes(engine: Engine, row: int) -> int:
+    """At least its observations, and the activations that the backward pass needs."""
+    network = engine.shapes.state.model.network
+    units = sum(network.hidden) + sum(network.critic_hidden)
+    return engine.agent.batch_size(engine.num_envs) * (row + 2 * units)
+
+
+def fault_error(spec: EnvSpec, fault: Fault, start: int) -> MatineeError:
     """For a fault in a tally that began at step `start`."""
-    step = f"step {start + fault.after}"
     if fault.lane is None:
-        return MatineeError(
-            f"Training diverged: {fault.field} is not finite at {step}. "
-            "Lower learning_rate, set max_grad_norm, or scale the rewards down."
-        )
-    where = f"at {step}, in environment {fault.lane}"
-    if fault.field == MASK:
-        return MatineeError(f"The {MASK} forbids every option of a branch {where}.")
+        return _diverged(fault.field, start + fault.after)
+    problem = describe_fault(spec, fault.field)
+    where = f"at step {start + fault.after}, in environment {fault.lane}"
+    advice = (
+        " If the simulator only blows up now and then, set drop_nonfinite (--drop-nonfinite 0.001) "
+        "to drop up to that share of transitions."
+    )
+    return MatineeError(f"T{problem[1:]} {where}.{'' if fault.field == MASK else advice}")
+
+
+def _diverged(name: str, step: int) -> MatineeError:
     return MatineeError(
-        f"The {fault.field} is not finite {where}. If the simulator only blows up now and then, "
-        "set drop_nonfinite (--drop-nonfinite 0.001) to drop up to that share of transitions."
+        f"Training diverged: {name} is not finite at step {step}. "
+        "Lower learning_rate, set max_grad_norm, or scale the rewards down."
     )
 
 
@@ -73,5 +92,5 @@ def spoiled_weights(state: Tree, runs: int, step: int) -> dict[int, MatineeError
         if jnp.issubdtype(x.dtype, jnp.floating):
             is_finite = np.isfinite(np.asarray(x)).reshape(runs, x.size // runs).all(1)
             for index in np.flatnonzero(~is_finite).tolist():
-                errors.setdefault(index, fault_error(Fault(name, 0), step))
+                errors.setdefault(index, _diverged(name, step))
     return errors

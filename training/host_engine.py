@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..utils.block import Block
 from ..utils.specs import EnvSpec
 from .engine import CARRY, Carry, Engine, Learned
 from .host_collector import HostCollector
+from .interrupts import Interrupts
 from .machines import gather
 from .placement import BLOCK, COMMON, LANES, WHOLE, Placement
 from .settings import RunSettings
@@ -91,15 +92,11 @@ class HostEngine(BlockEngine):
         # One thread for good: each new one would have the allocator fetch fresh memory.
         self._learner = ThreadPoolExecutor(1)
 
-    def advance(
-        self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
-    ) -> None:
+    def advance(self, count: int, step: int, tallies: list[Tally], interrupts: Interrupts) -> None:
         if not count:
             self._collector.rehearse(self.carry.state, self._member.settings)
             self.finish_compiling()
         is_alone = jax.process_count() == 1
-        if not is_alone:  # one machine must not leave the others waiting
-            should_stop = bool
         learn = functools.partial(self._learn_after, step, tallies)
         self._acting = self._acting or self.carry.state
         phase: Future[_Outcome] = Future()
@@ -107,14 +104,9 @@ class HostEngine(BlockEngine):
         with contextlib.ExitStack() as ending:
             ending.callback(lambda: phase.result())
             for iteration in range(self.iteration, self.iteration + count):
-                collected = self._collector.collect(
-                    self._acting, iteration, self._member.settings, should_stop
-                )
-                if collected is None:
+                if (collected := self._collect(iteration, interrupts)) is None:
                     break
                 block, latest = collected
-                if not is_alone:  # so that all count, schedule and stop alike
-                    latest = [self._on_all_machines(tally) for tally in latest]
                 broken = [bool(tally.fault) for tally in latest]
                 if is_alone and self.agent.off_policy:
                     earlier, phase = phase, self._learner.submit(learn, block, latest, phase)
@@ -127,6 +119,16 @@ class HostEngine(BlockEngine):
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:
         super().restore(carries, iteration)
         self._acting = None
+
+    def _collect(self, iteration: int, interrupts: Interrupts) -> tuple[Block, list[Tally]] | None:
+        """None if a signal came, to any machine, even while an environment hangs."""
+        arguments = self._acting, iteration, self._member.settings, interrupts
+        collect = functools.partial(self._collector.collect, *arguments)
+        collected = interrupts.unless_stopped(collect, is_patient=True)
+        if jax.process_count() == 1:
+            return collected
+        parts = gather(collected and vars(collected[1][0]))  # so that all count and stop alike
+        return (collected[0], [self._on_all_machines(parts)]) if all(parts) else None
 
     def _learn_after(
         self,
@@ -144,8 +146,8 @@ class HostEngine(BlockEngine):
             tally.absorb(dataclasses.replace(addition, steps=steps))
         return self.carry.state, [bool(tally.fault) for tally in tallies]
 
-    def _on_all_machines(self, own: Tally) -> Tally:
-        whole, parts = Tally(), gather(vars(own))
+    def _on_all_machines(self, parts: list[dict[str, Any]]) -> Tally:
+        whole = Tally()
         for part in parts:
             whole.absorb(Tally(**part | {"fault": None}))
         for field, after, lane in filter(None, (part["fault"] for part in parts)):

@@ -9,8 +9,8 @@ from ..agents.sac.agent import SAC
 from ..utils.block import Block
 from ..utils.errors import MatineeError
 from ..utils.trees import count_bytes, take
-from .devices import free_bytes
 from .keys import LEARN, key_for
+from .memory import free_bytes
 from .placement import BLOCK, COMMON, WHOLE
 
 if TYPE_CHECKING:
@@ -70,4 +70,4 @@ class HostReplay:
         after, metrics = self._agent.learn_from(
             state, block, lambda index, _: take(batches, index), key, clock[1], axis
         )
-        return after, self._engine.summarize(metrics, after.updates - state.updates)
+        return after, self._engine.summarize(metrics, state.replace(replay=()), after)

@@ -8,32 +8,39 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..agents.agent import Agent
 from ..agents.model import Model
 from ..envs.lanes import CACHE
 from ..utils.errors import MatineeError
-from ..utils.specs import Tree
+from ..utils.specs import EnvSpec, Tree
+from . import files, record, shelf
 from .checkpoints import Checkpoints, read_meta, read_part
+from .config import describe_agent
 from .engine import Carry
-from .folder import BEST, CHECKPOINTS, FAILURE, saved_steps, write_text
+from .folder import BEST, CHECKPOINTS, CONFIG, FAILURE, read_config
 from .logs import Log, Row, Tags, read_rows
-from .migrations import arrays_added_since
+from .migrations import arrays_added_since, as_run
 from .tally import Tally
 
 
 class Ledger:
-    """Without a folder, it keeps rows in memory and nothing else.
+    """Without a folder, it keeps rows in memory and nothing else. `config` is its config.yaml."""
 
-    `identity` is what every checkpoint says of the agent and the spec.
-    """
-
-    def __init__(self, folder: Path | None, identity: dict[str, Any], keep: int) -> None:
-        self.folder, self._identity = folder, identity
+    def __init__(
+        self, folder: Path | None, agent: Agent, spec: EnvSpec, config: dict[str, Any], keep: int
+    ) -> None:
+        self.folder, self.config = folder, config
+        self._identity = {"agent": describe_agent(agent), "spec": spec.to_json()}
         self.tally, self.updates, self.dropped = Tally(), 0, 0
-        self.error: MatineeError | None = None
+        self.error: MatineeError | None = None  # why it stopped while others went on
+        self.is_sound = True  # whether its weights are worth keeping
+        self.damage: list[shelf.Damaged] = []  # the checkpoints that a resume had to pass over
         self.rows: list[Row] = []
         self._log: Log | None = None
         self._writers: dict[str, Checkpoints] = {}
-        self._best, self._bests = -float("inf"), 0
+        self._best, self._bests, self._is_recorded = -float("inf"), 0, False
+        self._restored: dict[str, Any] = {}  # the meta of the checkpoint that it continues
+        self._stored: dict[str, Any] = {}  # the config.yaml that it found
         if folder is not None:
             self._writers = {
                 CHECKPOINTS: Checkpoints(folder / CHECKPOINTS, keep),
@@ -41,8 +48,7 @@ class Ledger:
             }
 
     def restore(self, checkpoint: Path, like: Carry) -> Carry:
-        assert self.folder
-        meta = read_meta(checkpoint)
+        self._restored = meta = read_meta(checkpoint)
         counts = meta["ledger"]
         self.tally = Tally(**counts["tally"])
         self.updates, self.dropped = counts["updates"], counts["dropped"]
@@ -54,17 +60,45 @@ class Ledger:
             carry = _with_cache(carry, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), cache))
         return _with_model(carry, read_part(checkpoint, "model", like.state.model))
 
-    def recall(self, since: int) -> None:
-        """Take up the folder's best return, and its rows up to step `since`."""
+    def recall(self, step: int) -> None:
+        """Take up the folder's record, its best return, and its rows up to `step`."""
         assert self.folder
-        self.rows = read_rows(self.folder, None if self.error else since)
-        if numbers := saved_steps(self.folder / BEST):
-            self._bests = numbers[-1]
-            self._best = read_meta(self.folder / BEST / str(self._bests))["eval_return"]
+        self.rows = read_rows(self.folder, None if self.error else step)
+        if (self.folder / CONFIG).exists():
+            self._stored = as_run(read_config(self.folder))
+        for number in () if self.error else shelf.saved_steps(self.folder / BEST)[-1:]:
+            self._bests, checkpoint = number, self.folder / BEST / str(number)
+            try:
+                shelf.verify(checkpoint, "model")
+                with shelf.reading(checkpoint):
+                    best = float(read_meta(checkpoint)["eval_return"])
+            except shelf.Damaged as damage:
+                self.damage.append(damage)
+            else:
+                self._best = best if self._evaluates_as_before() else self._best
 
-    def open_log(self, tags: Tags) -> None:
+    def continue_record(self, step: int, is_over: bool) -> None:
+        """Enter in the history what has changed since the restored checkpoint was written."""
+        meta = self._restored
+        before = record.until(self._stored, step) | meta["agent"] | {"steps": meta["steps"]}
+        if not is_over:
+            self.config = record.continued(self.config, meta.get("config", before), step)
+
+    def open_log(self, tags: Tags, keeps_best: bool) -> None:
+        """Set aside what the run cannot go on from, and begin to write rows."""
         assert self.folder
+        for damage in self.damage:
+            files.set_aside(damage.checkpoint, "-damaged")
+        if not (keeps_best or self._evaluates_as_before()):
+            for number in shelf.saved_steps(self.folder / BEST):
+                files.set_aside(self.folder / BEST / str(number), "-other-task")
+        if (self.folder / FAILURE).is_file():  # of a seed that now goes on alone
+            files.set_aside(self.folder / FAILURE, "-earlier")
         self._log = Log(self.folder, self.rows, tags)
+
+    def save_under(self, folder: Path) -> None:
+        for name, writer in self._writers.items():
+            writer.folder = folder / name
 
     def add(self, tally: Tally) -> None:
         self.tally.absorb(dataclasses.replace(tally, fault=None))
@@ -86,18 +120,23 @@ class Ledger:
     def save(self, step: int, meta: dict[str, Any], carry: Carry) -> None:
         if self._log:
             self._log.sync()
-        counts = {"updates": self.updates, "dropped": self.dropped}
+        counts: dict[str, Any] = {"updates": self.updates, "dropped": self.dropped}
         counts["has_replay"] = carry.replay is not None
-        meta = (
-            self._identity | meta | {"ledger": counts | {"tally": dataclasses.asdict(self.tally)}}
-        )
+        counts["tally"] = dataclasses.asdict(self.tally)
+        meta = self._identity | meta | {"ledger": counts, "config": self.config}
         parts = {"model": carry.state.model, "rest": _with_model(_with_cache(carry, None), None)}
         self._writers[CHECKPOINTS].save(step, meta, **parts)
+
+    @property
+    def is_left_behind(self) -> bool:
+        """Whether it gets no more checkpoints. One that stopped with sound weights gets a last."""
+        return bool(self.error) and (self._is_recorded or not self.is_sound)
 
     def record_failure(self) -> None:
         """Keep this seed out when the others are resumed, if it has failed."""
         if self.error and self.folder:
-            write_text(self.folder / FAILURE, f"{self.error}\n")
+            files.write_text(self.folder / FAILURE, f"{self.error}\n")
+            self._is_recorded = True
 
     def check(self) -> None:
         for writer in self._writers.values():
@@ -111,6 +150,9 @@ class Ledger:
         with contextlib.ExitStack() as stack:
             for part in filter(None, (self._log, *self._writers.values())):
                 stack.callback(part.close)
+
+    def _evaluates_as_before(self) -> bool:
+        return not self._stored or record.evaluates_alike(self._stored, self.config)
 
 
 def _cache(carry: Carry) -> Tree:

@@ -1,5 +1,7 @@
-"""Reading a run folder: its policy, or the point from which it continues."""
+"""Reading a policy from a run folder."""
 
+import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,28 +9,40 @@ import jax
 
 from ..agents.policy import Policy
 from ..utils.errors import MatineeError
+from ..utils.paths import Place, local_path
 from ..utils.specs import EnvSpec
 from .checkpoints import read_meta, read_part
 from .config import build_agent
-from .folder import BEST, CHECKPOINTS, read_config, saved_steps, seed_folder
+from .folder import BEST, CHECKPOINTS, read_config, seed_folder, seed_folders
+from .shelf import Damaged, is_checkpoint, reading, saved_steps
 
 
-def load(folder: str | Path, agent: Any = None, *, best: bool = False) -> Policy:
+def load(folder: Place, agent: Any = None, *, best: bool = False) -> Policy:
     """The latest policy of a run, or with `best` the one that evaluated best.
 
-    A run with an agent class or Flax modules of your own needs that agent again.
+    `folder` may also be one checkpoint's. A run with an agent class or Flax modules of your own
+    needs that agent again.
     """
-    checkpoint = find_checkpoint(Path(folder), best)
-    meta = read_meta(checkpoint)
-    agent, spec = build_agent(meta["agent"], agent, to_learn=False), EnvSpec.from_json(meta["spec"])
-    like = jax.eval_shape(lambda: agent.init_model(spec, jax.random.key(0)))
-    return Policy(read_part(checkpoint, "model", like))
+    checkpoint = find_checkpoint(local_path(folder), best)
+    try:
+        with reading(checkpoint):
+            meta = read_meta(checkpoint)
+            settings, spec = meta["agent"], EnvSpec.from_json(meta["spec"])
+        agent = build_agent(settings, agent, to_learn=False)
+        like = jax.eval_shape(lambda: agent.init_model(spec, jax.random.key(0)))
+        return Policy(read_part(checkpoint, "model", like))
+    except Damaged as damage:
+        if len(saved_steps(checkpoint.parent)) > 1:
+            damage.add_note("Move it away to use the one before it.")
+        raise
 
 
 def find_checkpoint(folder: Path, best: bool = False) -> Path:
     kept = folder / (BEST if best else CHECKPOINTS)
     if steps := saved_steps(kept):
         return kept / str(steps[-1])
+    if is_checkpoint(folder) and not best:
+        return folder
     config = read_config(folder)
     if config.get("seeds"):
         example = seed_folder(folder, config.get("seed", 0))
@@ -37,16 +51,10 @@ def find_checkpoint(folder: Path, best: bool = False) -> Path:
     raise MatineeError(f"The run at {folder} has no {missing} yet.")
 
 
-def common_step(folders: list[Path], seeds: int | None) -> int | None:
-    """The latest step at which all of these seeds have a checkpoint; None to start afresh."""
-    saved = [saved_steps(folder / CHECKPOINTS) for folder in folders]
-    common = max(set.intersection(*map(set, saved)), default=None)
-    for folder, steps in zip(folders, saved, strict=True):
-        ahead = [step for step in steps if common is None or step > common]
-        # A crash can leave a seed one checkpoint ahead. Anything more would be real work lost.
-        metas = [read_meta(folder / CHECKPOINTS / str(step)) for step in ahead]
-        if len(ahead) > 1 or any(meta["seeds"] != seeds for meta in metas):
-            raise MatineeError(
-                f"{folder} has gone on without the other seeds. Resume each seed's folder alone."
-            )
-    return common
+def trained_spec(folder: Path, config: Mapping[str, Any]) -> EnvSpec | None:
+    """The spec in the latest sound checkpoint of a run, or of any of its seeds."""
+    for run in seed_folders(folder) if config.get("seeds") else [folder]:
+        for step in reversed(saved_steps(run / CHECKPOINTS)):
+            with contextlib.suppress(Damaged), reading(checkpoint := run / CHECKPOINTS / str(step)):
+                return EnvSpec.from_json(read_meta(checkpoint)["spec"])
+    return None

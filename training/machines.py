@@ -3,10 +3,12 @@
 Every process must make the same calls here in the same order. With one process they cost nothing.
 """
 
+import atexit
 import contextlib
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,8 +22,11 @@ from .settings import RunSettings
 
 # A process that is silent for this long counts as lost, and the others end.
 SECONDS_OF_SILENCE = 20
+# One that has finished waits this long for the others, whose scripts may have more to do.
+_SECONDS_TO_FINISH = 7 * 24 * 3600
 _MESSAGE_BYTES = 4096
 _LOST = "Gloo|NCCL|CoordinationService"
+_has_failed = False  # whether this process's latest run ended in an error
 
 
 def join(settings: RunSettings) -> None:
@@ -49,13 +54,22 @@ def join(settings: RunSettings) -> None:
             cluster_detection_method=method,
             coordinator_bind_address=settings.coordinator if is_local else None,
             heartbeat_timeout_seconds=SECONDS_OF_SILENCE,
-            shutdown_timeout_seconds=SECONDS_OF_SILENCE,
+            shutdown_timeout_seconds=_SECONDS_TO_FINISH,
         )
     except (RuntimeError, ValueError) as error:
         raise MatineeError(
             f"Cannot join {count} processes: {error}\nCall train before anything else computes "
             "with JAX, or set num_processes to 1 for a run of this process alone."
         ) from error
+    atexit.register(_hurry_after_failure)
+
+
+def _hurry_after_failure() -> None:
+    """The others may be waiting for this process in an exchange, and so never finish."""
+    if _has_failed or hasattr(sys, "last_value"):  # Python sets that for an uncaught error
+        sys.stdout.flush()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(SECONDS_OF_SILENCE)
 
 
 def launcher(environ: Mapping[str, str]) -> tuple[str, int]:
@@ -117,8 +131,11 @@ def ending_on_loss(settings: RunSettings) -> Iterator[None]:
 
     Raising would not do: clean-up waits for the lost process, until JAX aborts this one.
     """
+    global _has_failed
+    _has_failed = True
     try:
         yield
+        _has_failed = False
     except Exception as error:
         cause = error.__cause__ if isinstance(error, MatineeError) else error
         reason = str(cause).partition("\n")[0]

@@ -16,6 +16,9 @@ def as_run(config: Mapping[str, Any]) -> dict[str, Any]:
     is_ppo = "initial_std" in config and "gae_lambda" in config and "per_dimension" in config
     is_sac = "initial_temperature" in config and "n_step" in config and "burn_in" in config
     later = {"search_std": False} if is_ppo else {"n_step_entropy": False} if is_sac else {}
+    replaced = config.get("eval_env") is None and config.get("eval_env_args") is not None
+    if replaced and "stagger" not in config:  # in format 1, they took the place of env_args
+        config = {**config, "eval_env": config["env"]}
     return {"stagger": False, **later, **config}
 
 

@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..agents.agent import Agent
-from ..utils.errors import MatineeError
-from ..utils.specs import EnvSpec
 from ..utils.yaml_files import as_yaml
-from . import folder as files
-from .checkpoints import read_meta, read_part
-from .config import describe_agent, describe_run
+from . import files, folder, record, trust
+from .config import HISTORY, describe_run, fingerprints_of
 from .display import Display
 from .engine import Engine
 from .guards import check_memory
+from .initial_weights import initial_model
 from .ledger import Ledger
-from .loading import common_step, find_checkpoint
+from .lock import locked
 from .logs import Row, Tags
 from .machines import leads, on_leader
+from .replacement import Replacement
+from .restoring import restore
 from .session import Clock, Session
 from .settings import RunSettings
 
@@ -31,69 +32,136 @@ def open_session(
     resuming: bool,
     stack: contextlib.ExitStack,
     tags: Tags = dict,
+    replacement: Replacement | None = None,
+    fingerprints: dict[str, str] | None = None,
 ) -> Session:
     """Everything that can be refused is refused before the folder is changed. `stack` closes it.
 
-    A run that `force` replaces stays whole until the new one has taken its first steps.
+    Sessions that replace one earlier run share a `replacement`. Give the `fingerprints` of the
+    user's code if it has run since.
     """
     settings, out = engine.settings, engine.settings.out
     check_memory(engine)
-    members = [_member(engine, index) for index in range(len(engine.members))]
+    marks = fingerprints_of(engine.agent, env, settings) if fingerprints is None else fingerprints
     # Seeds are saved one after another, so a crash needs the checkpoint before to fall back on.
     keep = max(settings.keep_checkpoints, 2 if settings.seeds else 1)
     ledgers = [
-        Ledger(own.out, {"agent": describe_agent(agent), "spec": engine.spec.to_json()}, keep)
-        for agent, own in members
+        Ledger(own.out, agent, engine.spec, describe_run(agent, env, own, marks), keep)
+        for agent, own in _members(engine)
     ]
-    configs = {
-        own.out: as_yaml(describe_run(agent, env, own))
-        for agent, own in [(engine.agent, settings), *members]
-        if own.out
-    }
-
-    def claim() -> bool:
-        """Lock the folders, and say whether they hold a run to replace."""
-        for folder in () if resuming else configs.keys() - {out}:
-            files.refuse_linked_run(folder)
-        for folder in dict.fromkeys([*configs, *files.seed_folders(out)]) if out else ():
-            stack.enter_context(files.locked(folder))
-        taken = [] if resuming else [files.refuse_taken(path, settings.force) for path in configs]
-        return any(taken)
-
-    def write_folders() -> None:
-        if out and replaces:
-            files.clear(out)
-        for folder in [folder for folder in configs if folder not in failed]:
-            files.record_versions(folder, start, engine.placement.devices)
-            files.write_text(folder / files.CONFIG, configs[folder])
-        for ledger in ledgers:
-            if ledger.folder and ledger.folder not in failed:
-                ledger.open_log(tags)
-
+    folders = _Folders(engine, ledgers, describe_run(engine.agent, env, settings, marks), tags)
     if resuming:
-        on_leader(claim)
-    clock = _restore(engine, ledgers) if resuming else Clock()
-    start, failed = clock.step, [ledger.folder for ledger in ledgers if ledger.error]
-    if not start:
-        engine.start(_initial_model(engine))
-    elif start < engine.steps:
+        on_leader(lambda: folders.claim(stack, resuming))
+    clock = restore(engine, ledgers) if resuming else Clock()
+    if not clock.step:
+        like = engine.shapes.state.model
+        engine.start(settings.init_from and initial_model(settings.init_from, engine.agent, like))
+    elif clock.step < engine.steps:
         engine.compile_early()
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-    display = Display(name, engine.steps, start, settings.quiet or not leads())
-    session = Session(engine, ledgers, clock, display, make_evaluator, callback)
+    display = Display(name, engine.steps, clock.step, settings.quiet, silent=not leads())
+    replacement = replacement or Replacement()
+    session = Session(engine, ledgers, clock, display, make_evaluator, replacement, callback)
     with contextlib.ExitStack() as opening:
         opening.callback(session.close)
         if settings.eval_episodes and (settings.eval_every or settings.eval_env is not None):
-            on_leader(lambda: bool(session.evaluator))  # a mistake in it should show at once
-        if replaces := not resuming and on_leader(claim):
-            session.take_over = lambda: on_leader(write_folders)
-        else:
-            on_leader(write_folders)
+            on_leader(session.try_evaluator)
+        replaces = not resuming and on_leader(lambda: folders.claim(stack, resuming))
+        if out and (replaces or replacement.is_pending):
+            folders.divert(stack)
+            replacement.add(folders.take_over, session.save_aside)
+        elif out:
+            folders.open(clock, is_over=session.done and clock.logged == clock.step)
         stack.push(opening.pop_all())  # after the locks, so that it closes before they lift
     display.open(engine)
+    for damage in (damage for ledger in ledgers for damage in ledger.damage):
+        is_best = damage.checkpoint.parent.name == folder.BEST
+        then = "A new record of the best begins" if is_best else "The run takes the one before it"
+        display.say(f"{damage} It has been set aside. {then}.")
     if resuming:
-        display.say(_resuming_note(session))
+        display.note(_resuming_note(session))
     return session
+
+
+class _Folders:
+    """The run's folder and those of its seeds. Of several machines, the leader changes them."""
+
+    def __init__(
+        self, engine: Engine, ledgers: list[Ledger], config: dict[str, Any], tags: Tags
+    ) -> None:
+        self._settings, self._config, self._tags = engine.settings, config, tags
+        self._devices = [device.device_kind for device in engine.placement.devices]
+        self._ledgers = {ledger.folder: ledger for ledger in ledgers if ledger.folder}
+        self._paths = list(dict.fromkeys(filter(None, (engine.settings.out, *self._ledgers))))
+
+    def claim(self, stack: contextlib.ExitStack, resuming: bool) -> bool:
+        """Lock the folders, and say whether they hold a run to replace."""
+        for path in self._paths[1:]:
+            folder.refuse_link_to_run(path)
+        for path in dict.fromkeys([*self._paths, *self._other_seeds()]):
+            stack.enter_context(locked(path))
+        force = self._settings.force
+        taken = [path for path in self._paths if not resuming and folder.refuse_taken(path, force)]
+        for path in self._paths:
+            for name in () if taken else (folder.CHECKPOINTS, folder.BEST):
+                folder.refuse_link_to_run(path / name)
+            folder.tidy(path)
+        return bool(taken)
+
+    def open(self, clock: Clock, is_over: bool = False) -> None:
+        """Record a start at `clock`. A run that `is_over` keeps the record of what was run."""
+        for ledger in self._living().values():
+            if clock.step:
+                ledger.continue_record(clock.step, is_over)
+        on_leader(lambda: self._write(clock.step, is_over))
+
+    def divert(self, stack: contextlib.ExitStack) -> None:
+        """Have the checkpoints written beside the earlier run, until `take_over`."""
+        for path, ledger in self._ledgers.items():
+            ledger.save_under(path / folder.INCOMING)
+            if leads():
+                stack.callback(files.remove_tree, path / folder.INCOMING)
+
+    def take_over(self) -> None:
+        on_leader(self._replace)
+        for path, ledger in self._ledgers.items():
+            ledger.save_under(path)
+
+    def _replace(self) -> None:
+        files.remove(self._paths[0] / folder.CONFIG)
+        for path in reversed(self._paths):
+            self._record_start(path, 0)  # so that it is known as a run's at every moment
+            folder.replace_run(path)
+        for path in self._other_seeds():
+            folder.remove_run(path)
+        self._write(0, is_over=False)
+
+    def _write(self, step: int, is_over: bool) -> None:
+        # A seed that failed before the replacement has its folder all the same.
+        living = {p: x for p, x in self._ledgers.items() if not (p / folder.FAILURE).exists()}
+        living = living if self._settings.seeds else self._ledgers
+        configs = {path: ledger.config for path, ledger in living.items()}
+        if step:
+            self._config[HISTORY] = record.history(next(iter(configs.values())))
+        for path, config in ({self._paths[0]: self._config} | configs).items():
+            self._record_start(path, step)
+            if path in living:
+                living[path].open_log(self._tags, keeps_best=is_over)
+            if not is_over:
+                files.write_text(path / folder.CONFIG, as_yaml(config))
+
+    def _record_start(self, path: Path, step: int) -> None:
+        facts: dict[str, Any] = {"step": step, "devices": self._devices}
+        if signatures := trust.signatures(self._config):
+            facts["signatures"] = signatures
+        folder.record_start(path, facts, is_first=not step)
+
+    def _living(self) -> dict[Path, Ledger]:
+        return {path: ledger for path, ledger in self._ledgers.items() if not ledger.error}
+
+    def _other_seeds(self) -> list[Path]:
+        found = folder.seed_folders(self._paths[0]) if self._paths else []
+        return [path for path in found if path not in self._paths]
 
 
 def _resuming_note(session: Session) -> str:
@@ -106,57 +174,12 @@ def _resuming_note(session: Session) -> str:
     return f"Continuing from step {step:,}.{lost if session.engine.shapes.lanes is None else ''}"
 
 
-def _member(engine: Engine, index: int) -> tuple[Agent, RunSettings]:
-    """One seed of a program, as a run of its own."""
-    settings = engine.settings
-    if not settings.seeds:
-        return engine.agent, settings
-    seed = settings.seed + index
-    swept: dict[str, Any] = {name: x[index] for name, x in settings.sweep.items()}
-    out = settings.out and files.seed_folder(settings.out, seed)
-    own = dataclasses.replace(settings, seed=seed, seeds=None, sweep={}, devices=1, out=out)
-    return dataclasses.replace(engine.agent, **swept), own
-
-
-def _initial_model(engine: Engine) -> Any:
-    if engine.settings.init_from is None:
-        return None
-    return read_part(find_checkpoint(engine.settings.init_from), "model", engine.shapes.state.model)
-
-
-def _restore(engine: Engine, ledgers: list[Ledger]) -> Clock:
-    """Load the latest checkpoint that all seeds have; the clock stays at 0 if there is none."""
-    settings, living = engine.settings, {}
-    for ledger in ledgers:
-        assert ledger.folder
-        failure = ledger.folder / files.FAILURE
-        if settings.seeds and failure.exists():
-            ledger.error = MatineeError(failure.read_text(encoding="utf-8").strip())
-        else:
-            living[ledger] = ledger.folder
-    if not living:
-        raise MatineeError(f"Every seed in {settings.out} has failed; see its {files.FAILURE}.")
-    clock = Clock()
-    if step := common_step(list(living.values()), settings.seeds):
-        paths = {ledger: path / files.CHECKPOINTS / str(step) for ledger, path in living.items()}
-        meta = read_meta(next(iter(paths.values())))
-        _check_continues(engine, meta)
-        carries = {ledger: ledger.restore(path, engine.shapes) for ledger, path in paths.items()}
-        filler = next(iter(carries.values()))  # a failed seed keeps its place, and is not recorded
-        engine.restore([carries.get(ledger, filler) for ledger in ledgers], meta["iteration"])
-        clock = Clock(**meta["clock"])
-    for ledger in ledgers:
-        ledger.recall(clock.logged)
-    return clock
-
-
-def _check_continues(engine: Engine, meta: dict[str, Any]) -> None:
-    if (saved := EnvSpec.from_json(meta["spec"])) != engine.spec:
-        raise MatineeError(f"The environment has changed from {saved} to {engine.spec}.")
-    steps, reached = engine.steps, meta["clock"]["step"]
-    # A finished run has passed its own steps, by rounding up to whole rollouts.
-    if steps < reached and steps < meta["steps"]:
-        raise MatineeError(
-            f"steps is {steps:,}, but this run is at step {reached:,} already. "
-            "It counts from the start of the run, so give more."
-        )
+def _members(engine: Engine) -> list[tuple[Agent, RunSettings]]:
+    """Each seed of a program, as a run of its own."""
+    settings, members = engine.settings, []
+    for index, seed in enumerate(range(settings.seed, settings.seed + (settings.seeds or 0))):
+        swept: dict[str, Any] = {name: x[index] for name, x in settings.sweep.items()}
+        out = settings.out and folder.seed_folder(settings.out, seed)
+        own = dataclasses.replace(settings, seed=seed, seeds=None, sweep={}, devices=1, out=out)
+        members.append((dataclasses.replace(engine.agent, **swept), own))
+    return members or [(engine.agent, settings)]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,26 @@ from ..agents.policy import Policy
 from ..envs.lanes import CompiledLanes
 from ..envs.make import is_compiled, is_unity, lanes_of, make_env
 from ..utils.errors import MatineeError, unknown
+from ..utils.paths import Place, local_path
 from ..utils.settings import SWEEPABLE, check, hints
-from . import machines
+from ..utils.specs import EnvSpec
+from . import machines, trust
 from .compiled_engine import CompiledEngine
-from .config import build_run, describe_run
+from .config import build_run, describe_run, fingerprints_of
 from .devices import resolve, size_compiled
 from .engine import Engine
 from .folder import read_config, refuse_taken
 from .host_engine import HostEngine
+from .initial_weights import with_network_of
+from .interrupts import exit_as_error
+from .loading import trained_spec
 from .logs import Row
 from .migrations import as_run
 from .opening import open_session
 from .run_evaluation import evaluator_for_run
 from .runtime import prepare_jax
-from .settings import CHANGEABLE, RunSettings
+from .session import Session
+from .settings import CHANGEABLE, UNRECORDED, RunSettings, with_changes
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,13 @@ class Run:
     folder: Path | None
     metrics: list[Row] = dataclasses.field(repr=False)  # the rows of metrics.jsonl
     error: MatineeError | None  # why this seed stopped while the others went on
-    _policy: Policy = dataclasses.field(repr=False)
+    late_errors: tuple[Exception, ...]  # what failed after training, such as the last evaluation
+    _policy: Policy | None = dataclasses.field(repr=False)
 
     @property
     def policy(self) -> Policy:
-        if self.error:
-            raise self.error
+        if self._policy is None:
+            raise self.error or MatineeError("This seed has diverged, and has no policy.")
         return self._policy
 
     @property
@@ -68,7 +75,8 @@ def train(
     """Train `agent` in `env`, which is a name, a function that makes one, or an instance.
 
     `settings` are the fields of `RunSettings`, and `callback` gets each row of metrics.
-    Returns a `Run`, or with `seeds` or `sweep` a list of them.
+    Returns a `Run`, or with `seeds` or `sweep` a list of them. An exception that ends training
+    early has that result, as far as it got, as its attribute `run`.
     """
     if not isinstance(agent, Agent):
         raise MatineeError(f"The agent should be like PPO() or SAC(), not {agent!r}.")
@@ -79,7 +87,7 @@ def train(
 
 
 def resume(
-    folder: str | Path,
+    folder: Place,
     steps: int | None = None,
     *,
     agent: Any = None,
@@ -89,7 +97,7 @@ def resume(
     """Continue a run from its latest checkpoint, to `steps` in all if that is given.
 
     Pass `agent` or `env` again where the run's own was code. `changes` may also set intervals,
-    evaluation, `drop_nonfinite` and devices.
+    evaluation, `drop_nonfinite` and devices. `env_args` are merged into the recorded ones.
     """
     for name in changes:
         if name not in CHANGEABLE:
@@ -97,9 +105,13 @@ def resume(
                 f"{name} cannot change when a run resumes, only {', '.join(CHANGEABLE)}. "
                 "To change more, start a new run with init_from."
             )
+    folder = local_path(folder)
+    stored = {name: x for name, x in read_config(folder).items() if name not in UNRECORDED}
+    trust.refuse_foreign_code(folder, stored, {*trust.ENVIRONMENTS} - changes.keys())
     changes |= {"out": folder} | ({} if steps is None else {"steps": steps})
-    parts = build_run(as_run(read_config(Path(folder))) | changes, agent)
-    return launch(*parts, callback, resuming=True, keep="devices" in changes)
+    parts = build_run(with_changes(as_run(stored), changes), agent)
+    trained, keep = trained_spec(folder, stored), "devices" in changes
+    return launch(*parts, callback, resuming=True, keep=keep, trained=trained)
 
 
 def launch(
@@ -109,8 +121,12 @@ def launch(
     callback: Callable[[Row], Any] | None = None,
     resuming: bool = False,
     keep: bool = True,
+    trained: EnvSpec | None = None,
 ) -> Any:
-    """Run to the end. Unless told to `keep` it, a device count that is too high is chosen anew."""
+    """Run to the end. Unless told to `keep` it, a device count that is too high is chosen anew.
+
+    `trained` is the spec with which a resumed run has been trained so far.
+    """
     _check_sweep(agent, settings)
     if settings.out and not resuming:
         refuse_taken(settings.out, settings.force)
@@ -127,18 +143,62 @@ def launch(
     prepare_jax(settings.devices)
     if not keep and (settings.devices or 0) > jax.device_count():
         settings = dataclasses.replace(settings, devices=None)
-    with contextlib.ExitStack() as stack, machines.ending_on_loss(settings):
+    fingerprints = fingerprints_of(agent, env, settings)  # before any of that code has run
+    if settings.init_from and not resuming:
+        agent = with_network_of(settings.init_from, agent)
+    results: list[Any] = []
+    with (
+        _with_results(results, is_saved=bool(settings.out)),
+        contextlib.ExitStack() as stack,
+        machines.ending_on_loss(settings),
+    ):
         if jax.process_count() > 1:
             settings = _agree_on_run(agent, env, settings)
-        engine = _make_engine(agent, env, settings, stack)
-        make_evaluator = functools.partial(evaluator_for_run, engine, env)
-        session = open_session(engine, env, make_evaluator, callback, resuming, stack)
-        session.run()
-        runs = [
-            Run(settings.seed + i, book.folder, book.rows, book.error, Policy(engine.model(i)))
-            for i, book in enumerate(session.ledgers)
-        ]
-    return runs if settings.seeds else runs[0]
+        simulator = contextlib.ExitStack()
+        stack.callback(exit_as_error()(simulator.close))
+        with exit_as_error():
+            engine = _make_engine(agent, env, settings, trained, simulator)
+        if not resuming:
+            agent.refuse_idle_settings(engine.spec)
+        evaluator = functools.partial(evaluator_for_run, engine, env)
+        session = open_session(
+            engine, env, evaluator, callback, resuming, stack, fingerprints=fingerprints
+        )
+        session.close_simulator = simulator.close
+        try:
+            session.run()
+        except BaseException:
+            with contextlib.suppress(Exception):  # the arrays may have been lost with a device
+                results += [_result(session)] if session.clock.step else []
+            raise
+        with session.after_training("closing its environments and files"):
+            stack.close()
+    return _result(session)
+
+
+def _result(session: Session) -> Any:
+    engine, late = session.engine, tuple(session.late_errors)
+    runs = [
+        Run(
+            *(engine.settings.seed + index, ledger.folder, ledger.rows, ledger.error, late),
+            Policy(engine.model(index)) if ledger.is_sound else None,
+        )
+        for index, ledger in enumerate(session.ledgers)
+    ]
+    return runs if engine.settings.seeds else runs[0]
+
+
+@contextlib.contextmanager
+def _with_results(results: list[Any], is_saved: bool) -> Iterator[None]:
+    """Whichever exception leaves this block carries the result, if there is one by then."""
+    try:
+        yield
+    except BaseException as error:
+        for result in results:
+            vars(error)["run"] = result
+            if not is_saved:
+                error.add_note("The run so far, with its policy, is this error's attribute `run`.")
+        raise
 
 
 def _agree_on_run(agent: Agent, env: Any, settings: RunSettings) -> RunSettings:
@@ -158,7 +218,11 @@ def _agree_on_run(agent: Agent, env: Any, settings: RunSettings) -> RunSettings:
 
 
 def _make_engine(
-    agent: Agent, env: Any, settings: RunSettings, stack: contextlib.ExitStack
+    agent: Agent,
+    env: Any,
+    settings: RunSettings,
+    trained: EnvSpec | None,
+    stack: contextlib.ExitStack,
 ) -> Engine:
     if is_unity(env):
         from .unity import unity_engine
@@ -169,7 +233,8 @@ def _make_engine(
     if num_envs % processes and not (lanes_of(env) or is_compiled(env)):
         raise MatineeError(f"{num_envs} environments cannot be shared by {processes} processes.")
     is_open = not settings.num_envs and (lanes_of(env) or is_compiled(env))
-    lanes = make_env(env, None if is_open else num_envs * runs // processes, **settings.for_env)
+    count = None if is_open else num_envs * runs // processes
+    lanes = make_env(env, count, trained=trained, **settings.for_env)
     stack.callback(lanes.close)
     if is_unity(lanes):
         raise MatineeError('Give a Unity game as "unity:PATH" or an instance, not a function.')

@@ -24,7 +24,12 @@ def evaluator_for_run(engine: Engine, env: Any) -> Any:
     is_same = settings.eval_env is None and settings.eval_env_args is None
     if not (is_same and isinstance(engine, CompiledEngine)):
         own = env if settings.eval_env is None else settings.eval_env
-        return open_evaluator(engine.spec, own, episodes, settings.for_eval_env, drop=drop)
+        # Some simulators allow only so many copies, and training has shown that these are allowed.
+        most = engine.num_envs * len(engine.members) // jax.process_count()
+        options = settings.for_eval_env
+        return open_evaluator(
+            engine.spec, own, episodes, options, most_envs=max(most, 1), drop=drop
+        )
     is_alone = not settings.seeds and jax.process_count() == 1
     has_too_many = engine.placement.on_cpu and engine.num_envs > _LANES_PER_EPISODE * episodes
     has_enough = episodes <= _MOST_ROUNDS * engine.num_envs
@@ -59,7 +64,7 @@ class _WithTrainingPrograms:
         lanes = min(self._episodes - first_lane, self._engine.num_envs)
         score, rows = no_score(lanes), self._rows(first_lane, lanes)
         while score.playing.any():
-            score = score.after(next(rows), np)
+            score = score.after(next(rows), np, self._engine.env.max_episode_steps)
         return score
 
     def _rows(self, first_lane: int, lanes: int) -> Iterator[_Row]:

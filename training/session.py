@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,20 @@ from ..utils.errors import MatineeError
 from ..utils.specs import Tree
 from ..utils.trees import count_bytes
 from . import guards
-from .checkpoints import import_early
 from .display import Display
 from .engine import Engine
-from .interrupts import Interrupts
+from .interrupts import Interrupts, exit_as_error
 from .ledger import Ledger
 from .logs import Row
 from .machines import leads, on_leader
+from .orbax_io import import_early
 from .placement import agree
+from .replacement import Replacement
 from .tally import Tally
 
 # The engine returns about this often, so that a signal is answered and the bar moves.
 _SECONDS_PER_CALL = 0.5
-_SECONDS_PER_CHECKPOINT = 300
+SECONDS_PER_CHECKPOINT = 300
 # A background save needs a second copy of replay; above this size the run waits instead.
 _BACKGROUND_BYTES = 2**30
 
@@ -52,13 +53,15 @@ class Session:
         clock: Clock,
         display: Display,
         make_evaluator: Callable[[], Any],
+        replacement: Replacement,
         callback: Callable[[Row], Any] | None = None,
     ) -> None:
         self.engine, self.ledgers, self.clock, self.display = engine, ledgers, clock, display
         self.settings = engine.settings
         self._make_evaluator, self._callback = make_evaluator, callback
-        # If set, it is called once the first steps have succeeded; until then nothing is written.
-        self.take_over: Callable[[], None] | None = None
+        self._replacement = replacement
+        self.close_simulator: Callable[[], Any] = bool  # called once the last step has been taken
+        self.late_errors: list[Exception] = []  # of what came after that, and cost no weights
         self._saved, self._saved_at = clock.step, time.monotonic()
         self._ticked = time.monotonic()
         self._interrupts = Interrupts()
@@ -73,6 +76,19 @@ class Session:
     @functools.cached_property
     def evaluator(self) -> Any:
         return self._make_evaluator()
+
+    def try_evaluator(self) -> None:
+        """A mistake in it should show before training does."""
+        try:
+            with exit_as_error():
+                _ = self.evaluator
+        except MatineeError:
+            raise
+        except Exception as error:
+            raise MatineeError(
+                f"Evaluation needs environments of its own, and making them failed: {error!r}. "
+                "Without eval_every and eval_env, they are made after training's have closed."
+            ) from error
 
     def run(self) -> None:
         """Train to the end. A signal or an error leaves a checkpoint, if the state is sound."""
@@ -93,21 +109,21 @@ class Session:
                 before = self.engine.iteration
                 self._advance(self._plan(count, looks_ahead=not signal))
                 pace = (time.monotonic() - began) / max(self.engine.iteration - before, 1)
-            self.save()
-            self._wait()
+            self.save_and_wait()
         interrupts.received = interrupts.received or int(signal)  # perhaps another machine's
-        if interrupts() and self.settings.out and not self.take_over:
-            self.display.say(
-                f"Stopped at step {self.clock.step:,}. Continue with: matinee resume "
-                f'"{self.settings.out}"'
-            )
+        if interrupts():
+            out, can_resume = self.settings.out, not self._replacement.is_pending
+            advice = f' Continue with: matinee resume "{out}"' if out and can_resume else ""
+            self.display.say(f"Stopped by {interrupts.cause} at step {self.clock.step:,}.{advice}")
         interrupts.raise_if_received()
 
     @contextlib.contextmanager
-    def saving_on_error(self) -> Iterator[None]:
+    def saving_on_error(self, interrupts: Interrupts | None = None) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
+            if (interrupts or self._interrupts).insisted:
+                raise
             if self._saves_on_error and self._ahead:
                 try:  # the state is there already, so the clock must follow
                     self._advance(self._plan(0, looks_ahead=False))
@@ -117,34 +133,40 @@ class Session:
                     self._saves_on_error = False
             if self._saves_on_error:
                 try:
-                    self.save()
-                    self._wait()
+                    self.save_and_wait()
                 except Exception as second:
                     error.add_note(f"No checkpoint was written on the way out: {second}")
             raise
 
+    @contextlib.contextmanager
+    def after_training(self, what: str) -> Iterator[None]:
+        """A failure in here is told and kept in `late_errors`, and the run still ends well."""
+        try:
+            with exit_as_error():
+                yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, MatineeError) else repr(error)
+            self.late_errors.append(
+                MatineeError(f"Training has ended, but {what} failed: {reason}")
+            )
+            self.late_errors[-1].__cause__ = error
+            self.display.say(str(self.late_errors[-1]))
+
     def absorb(self, tallies: list[Tally]) -> None:
         """Take in what the engine has done since the last call, and stop the seeds that failed."""
-        start, errors, is_sound = self.clock.step, {}, True
+        start, errors, spoiled = self.clock.step, {}, []
         self.clock.step += max(tally.steps for tally in tallies)
         for index, ledger in self._living():
             ledger.add(tallies[index])
             if fault := tallies[index].fault:
-                errors[index] = guards.fault_error(fault, start)
-                is_sound &= fault.lane is not None  # an environment's fault is never learned from
+                errors[index] = guards.fault_error(self.engine.spec, fault, start)
+                if fault.lane is None:  # an environment's fault is never learned from
+                    spoiled.append(index)
             elif error := guards.too_many_dropped(
                 ledger.dropped, self.clock.step, self.settings.drop_nonfinite
             ):
                 errors[index] = error
-        self._fail(errors, is_sound)
-        if self.clock.step:
-            self.begin_writing()
-
-    def begin_writing(self) -> None:
-        """Replace the folder's earlier run, if that is still to do."""
-        if self.take_over:
-            self.take_over()
-            self.take_over = None
+        self._fail(errors, spoiled)
 
     def settle(self) -> None:
         """Write the rows and checkpoints that are due."""
@@ -155,6 +177,11 @@ class Session:
             means = [ledger.tally.means() for _, ledger in self._living()]
             returns = [mean["episode_return"] for mean in means if mean["episodes"]]
             self.display.update(clock.step, rate * len(means), returns, self.done)
+            if self.done:  # so that nothing which follows can cost the weights
+                self._check_weights(self.engine.carry.state.model)
+                self.save_and_wait()
+                with self.after_training("closing the environment"):
+                    self.close_simulator()
             evaluates = self.done or self._passed(settings.eval_every, clock.logged)
             if evaluates or self._passed(settings.log_every, clock.logged):
                 scores = self._evaluate() if evaluates else {}
@@ -163,7 +190,9 @@ class Session:
         if settings.checkpoint_every:
             is_due = self._passed(settings.checkpoint_every, self._saved)
         else:
-            is_due = agree(now - self._saved_at)[0] > _SECONDS_PER_CHECKPOINT
+            is_due = agree(now - self._saved_at)[0] > SECONDS_PER_CHECKPOINT
+        if self._replacement.is_pending:
+            is_due |= bool(agree(self._replacement.is_due())[0])
         if is_due and not self._ahead:
             self.save()
         for ledger in self.ledgers:
@@ -171,14 +200,36 @@ class Session:
 
     def save(self) -> None:
         """Start writing a checkpoint of each seed, unless this step has one."""
-        clock = self.clock
-        if self.settings.out is None or self.take_over:
+        if self.settings.out is None or not self.clock.step:
             return
-        self._check_weights(self.engine.carry.state)
+        self._start_saving()
+        self._replacement.complete()
         for ledger in self.ledgers:  # only now is a failed seed left behind for good
             ledger.record_failure()
+
+    def save_and_wait(self) -> None:
+        self.save()
+        self._wait()
+
+    def save_aside(self) -> None:
+        """For the replacement of an earlier run."""
+        self._start_saving()
+        self._wait()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.engine.close)
+            stack.callback(self.display.close)
+            if "evaluator" in vars(self):
+                stack.callback(exit_as_error()(self.evaluator.close))
+            for ledger in self.ledgers:
+                stack.callback(ledger.close)
+
+    def _start_saving(self) -> None:
+        clock = self.clock
         if self._saved == clock.step:
             return
+        self._check_weights(self.engine.carry.state)
         self._wait()  # so that a crash leaves the seeds at most one checkpoint apart
         self._saved, self._saved_at = clock.step, time.monotonic()
         meta = {
@@ -187,20 +238,13 @@ class Session:
             "steps": self.engine.steps,
             "seeds": self.settings.seeds,
         }
-        for index, ledger in self._living():
+        for index, ledger in enumerate(self.ledgers):
+            if ledger.is_left_behind:
+                continue
             carry = self.engine.snapshot(index)
             ledger.save(clock.step, meta, carry)
             if count_bytes(carry.replay) * len(self.ledgers) > _BACKGROUND_BYTES:
                 ledger.wait()
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.engine.close)
-            stack.callback(self.display.close)
-            if "evaluator" in vars(self):
-                stack.callback(self.evaluator.close)
-            for ledger in self.ledgers:
-                stack.callback(ledger.close)
 
     def _plan(self, count: int, looks_ahead: bool) -> int:
         """The iterations of the next call. The call after it is queued too, where it can be.
@@ -221,10 +265,9 @@ class Session:
     def _needs_state(self, step: int) -> bool:
         """Whether the run will end, evaluate or save on reaching `step`."""
         settings = self.settings
-        is_late = time.monotonic() - self._saved_at > _SECONDS_PER_CHECKPOINT
-        if step >= self.engine.steps or (
-            settings.out and not settings.checkpoint_every and is_late
-        ):
+        is_late = time.monotonic() - self._saved_at > SECONDS_PER_CHECKPOINT
+        is_late = is_late and bool(settings.out) and not settings.checkpoint_every
+        if step >= self.engine.steps or is_late or self._replacement.is_due():
             return True
         intervals = filter(None, (settings.eval_every, settings.checkpoint_every))
         return any(step // interval > self.clock.step // interval for interval in intervals)
@@ -232,7 +275,8 @@ class Session:
     def _advance(self, count: int) -> None:
         tallies = [Tally() for _ in self.ledgers]
         try:
-            self.engine.advance(count, self.clock.step, tallies, self._interrupts)
+            with exit_as_error():
+                self.engine.advance(count, self.clock.step, tallies, self._interrupts)
         finally:
             self.absorb(tallies)
 
@@ -244,24 +288,27 @@ class Session:
             model = self.engine.model(index)
             play = functools.partial(self._score, model, self.settings.seed + index)
             try:
-                scores[index] = on_leader(play)
+                score = on_leader(play)
             except MatineeError as error:
                 errors[index] = error
                 continue
             self._ticked = time.monotonic()  # evaluation is not training time
-            if scores[index] is None:
+            if score is None:
                 return None
-            ledger.offer_best(self.clock.step, scores[index]["eval_return"], model)
-        self._fail(errors, is_sound=True)
+            if score:
+                scores[index] = score
+                ledger.offer_best(self.clock.step, score["eval_return"], model)
+        self._fail(errors)
         return scores
 
     def _score(self, model: Any, seed: int) -> Row | None:
-        result = self._interrupts.unless_stopped(functools.partial(self.evaluator, model, seed))
-        return result and {
-            "eval_return": float(result.returns.mean()),
-            "eval_return_std": float(result.returns.std()),
-            "eval_length": float(result.lengths.mean()),
-        }
+        """None if a signal came first, and empty if the last evaluation failed."""
+        with self.after_training("its evaluation") if self.done else exit_as_error():
+            result = self._interrupts.unless_stopped(lambda: self.evaluator(model, seed))
+            if result and result.cut.any():
+                self.display.say(result.describe_cut())
+            return result and result.figures()
+        return {}
 
     def _write_rows(self, rate: float, scores: dict[int, Row]) -> None:
         clock, settings, rows = self.clock, self.settings, {}
@@ -288,23 +335,33 @@ class Session:
 
     def _check_weights(self, weights: Tree) -> None:
         found = guards.spoiled_weights(weights, len(self.ledgers), self.clock.step)
-        self._fail({i: found[i] for i, _ in self._living() if i in found}, is_sound=False)
+        self._fail({i: found[i] for i, _ in self._living() if i in found}, spoiled=found)
 
-    def _fail(self, errors: dict[int, MatineeError], is_sound: bool) -> None:
-        """Leave these seeds behind, or end the run if no others are left."""
+    def _fail(self, errors: dict[int, MatineeError], spoiled: Collection[int] = ()) -> None:
+        """Leave these seeds behind, or end the run if no others are left.
+
+        The weights of the `spoiled` ones are not worth keeping.
+        """
+        for index in spoiled:
+            self.ledgers[index].is_sound = False
         if self.settings.seeds:
             first = self.settings.seed
             errors = {i: MatineeError(f"Seed {first + i} stopped. {e}") for i, e in errors.items()}
         if len(errors) == len(self._living()):
-            self._saves_on_error = is_sound  # all machines come here together
+            self._saves_on_error = not errors.keys() & spoiled  # all machines come here together
             raise next(iter(errors.values()))
         for index, error in errors.items():
             self.ledgers[index].error = error
             self.display.say(str(error))
 
     def _wait(self) -> None:
-        for ledger in self.ledgers:
-            ledger.wait()
+        def wait() -> None:
+            for ledger in self.ledgers:
+                ledger.wait()
+
+        if not leads():
+            wait()
+        on_leader(wait)  # which reads the checkpoints back for all
 
     def _living(self) -> list[tuple[int, Ledger]]:
         return [(index, ledger) for index, ledger in enumerate(self.ledgers) if not ledger.error]

@@ -1,6 +1,7 @@
 """The settings of a run. Free of JAX, so that `--help` is quick."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +10,10 @@ from annotated_types import Interval
 
 from ..envs.settings import EnvSettings
 from ..utils.errors import MatineeError
+from ..utils.paths import local_path
 from ..utils.settings import Count, Fraction, Rows, Size, Steps, Whole, hints
+
+MOST_EPISODES = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +46,12 @@ class RunSettings(EnvSettings):
     """Steps between rows of metrics; by default a hundredth of the run."""
     eval_every: Steps | None = None
     """Steps between evaluations; by default there is only one, at the end."""
-    eval_episodes: Annotated[int, Interval(ge=0, le=10**6)] = 20
+    eval_episodes: Annotated[int, Interval(ge=0, le=MOST_EPISODES)] = 20
     """Episodes per evaluation; 0 for no evaluation."""
     eval_env: Any = None
     """Evaluate in this environment instead of the training one."""
     eval_env_args: dict[str, Any] | None = None
-    """Its keyword arguments; by default env_args, unless eval_env is given."""
+    """Its keyword arguments. Without eval_env, they are laid over env_args."""
     checkpoint_every: Steps | None = None
     """Steps between checkpoints; by default there is one every five minutes."""
     keep_checkpoints: Count = 3
@@ -69,6 +73,9 @@ class RunSettings(EnvSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("out", "init_from"):
+            if path := getattr(self, name):
+                object.__setattr__(self, name, local_path(path))
         for name, values in self.sweep.items():
             if self.seeds is None:
                 object.__setattr__(self, "seeds", len(values))
@@ -77,6 +84,8 @@ class RunSettings(EnvSettings):
                     f"The sweep has {len(values)} values of {name} for {self.seeds} runs; "
                     "give one value for each."
                 )
+        if self.seed + (self.seeds or 1) > 2**31:
+            raise MatineeError(f"seed plus seeds can be at most {2**31:,}.")
         together = self.coordinator, self.num_processes, self.process_id
         if any(x is not None for x in together) and self.num_processes != 1:
             if None in together or (self.process_id or 0) >= (self.num_processes or 0):
@@ -96,11 +105,28 @@ class RunSettings(EnvSettings):
     @property
     def for_eval_env(self) -> dict[str, Any]:
         """The keyword arguments of `make_env` for evaluation."""
-        inherited = self.env_args if self.eval_env is None else {}
-        arguments = inherited if self.eval_env_args is None else self.eval_env_args
-        return self.for_env | {"env_args": arguments, "workers": None}
+        own = self.for_env | ({} if self.eval_env is None else {"env_args": {}, "workers": None})
+        return own | {"env_args": laid_over(own["env_args"], self.eval_env_args or {})}
 
 
+def laid_over(base: Any, changes: Any) -> Any:
+    """`changes` merged into `base`, key by key at every depth."""
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{key: laid_over(base.get(key), value) for key, value in changes.items()}}
+
+
+def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings with new values. The environment's mappings are merged; None clears one."""
+    merged = {name: laid_over(config.get(name), changes[name]) for name in changes.keys() & _MERGED}
+    other = changes.get("eval_env", own := config.get("eval_env"))
+    if other != own and not isinstance(own, Mapping):  # code is given again, not changed
+        merged["eval_env_args"] = changes.get("eval_env_args")  # the old ones were the other's
+    cleared = [name for name, value in merged.items() if value is None]
+    return {name: x for name, x in {**config, **changes, **merged}.items() if name not in cleared}
+
+
+_MERGED = "env_args", "eval_env_args", "images", "arguments"
 # These say how one process was started, not what was trained, so a run does not record them.
 UNRECORDED = ("out", "force", "quiet", "coordinator", "num_processes", "process_id")
 # What may differ when a run continues. Anything else would make it another run.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.errors import MatineeError, require
-from .folder import replacing
+from .files import replacing
 
 _FRAMES_PER_SECOND = 25
 
@@ -25,5 +25,10 @@ def recording(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     if suffix == ".mp4":
         require("imageio_ffmpeg", "video")
         options = {"fps": _FRAMES_PER_SECOND, "macro_block_size": 2}
-    with replacing(path) as draft, imageio.get_writer(draft, **options) as writer:
+
+    def reads_back(draft: Path) -> bool:
+        with imageio.get_reader(draft) as reader:
+            return bool(reader.get_data(0).size)
+
+    with replacing(path, reads_back) as draft, imageio.get_writer(draft, **options) as writer:
         yield writer.append_data

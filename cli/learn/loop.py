@@ -6,8 +6,9 @@ import logging
 import jax
 
 from ...envs.unity import GameQuit, Records, UnityEnv, WaitInterrupted
-from ...training.checkpoints import import_early
 from ...training.interrupts import Interrupts
+from ...training.orbax_io import import_early
+from ...training.replacement import Replacement
 from ...training.runtime import prepare_jax
 from .parameters import Lessons
 from .results import Results
@@ -30,6 +31,7 @@ class Loop:
         self._game, self._stack = game, stack
         self._trainers: dict[str, Trainer] = {}
         self._players: dict[str, Player] = {}
+        self._interrupts, self._replacement = Interrupts(), Replacement()
         if config.torch_settings.device == "cpu":
             jax.config.update("jax_platforms", "cpu")
         prepare_jax()
@@ -42,10 +44,11 @@ class Loop:
         log.info(
             "Connected to a game with package %s, with seed %d.", game.versions.package_name, seed
         )
-        # Neither a mistake that shows here nor Ctrl-C costs the run that --force replaces.
+        if self._results.replaces and not self._config.checkpoint_settings.inference:
+            self._replacement.add(self._record)
         for name in game.specs:
             self._add(name)
-        with Interrupts() as interrupts, contextlib.ExitStack() as self._saving:
+        with self._interrupts as interrupts, contextlib.ExitStack() as self._saving:
             game.should_stop = interrupts
             if self._trainers:
                 self._begin()
@@ -55,16 +58,23 @@ class Loop:
             except WaitInterrupted:
                 pass
             except GameQuit as quit:
+                # Stop in the editor is the user's wish. A build that quits has cut training short.
+                if self._trainers and self._config.env_settings.env_path and not interrupts():
+                    raise
                 log.info("%s", quit)
         if interrupts() and self._trainers:
-            log.info("Stopped. Continue with --resume.")
+            log.info("Stopped by %s. Continue with --resume.", interrupts.cause)
         interrupts.raise_if_received()
 
     def _begin(self) -> None:
-        self._results.begin(self._lessons.numbers, self._trainers)
+        if not self._replacement.is_pending:
+            self._record()
         for trainer in self._trainers.values():
-            self._saving.enter_context(trainer.saving())
+            self._saving.enter_context(trainer.saving(self._interrupts))
         import_early()
+
+    def _record(self) -> None:
+        self._results.begin(self._lessons.numbers, self._trainers)
 
     def _step(self, result: dict[str, Records]) -> bool:
         """Answer the games, and learn while they compute. Returns whether training is over."""
@@ -73,7 +83,7 @@ class Loop:
             if name not in trainers and name not in players:
                 self._add(name)
                 if name in trainers:
-                    self._saving.enter_context(trainers[name].saving())
+                    self._saving.enter_context(trainers[name].saving(self._interrupts))
         self._game.send(
             {name: (trainers.get(name) or players[name]).act(x) for name, x in result.items()}
         )
@@ -88,7 +98,8 @@ class Loop:
         met = self._lessons.advance({name: x.progress for name, x in self._trainers.items()})
         if met:
             self._game.set_parameters(self._lessons.values)
-            self._results.write_status(self._lessons.numbers)
+            if not self._replacement.is_pending:
+                self._results.write_status(self._lessons.numbers)
             self._label()
         resets = any(rule.require_reset for rule in met)
         return self._game.reset() if resets else self._game.receive()
@@ -98,7 +109,9 @@ class Loop:
         if config.checkpoint_settings.inference:
             self._players[name] = Player(name, game.specs[name], config, self._results)
             return
-        self._trainers[name] = Trainer(name, game, config, self._results, self._stack)
+        self._trainers[name] = Trainer(
+            name, game, config, self._results, self._replacement, self._stack
+        )
         self._label()
 
     def _label(self) -> None:

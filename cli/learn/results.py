@@ -1,21 +1,25 @@
 """The folder results/<run-id>, in ML-Agents' layout. Each behaviour's folder is an ordinary run."""
 
 import contextlib
-import itertools
 import json
 import logging
+import os
 from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
 
-from ...training import folder as files
+from ...training import events, files
+from ...training import folder as runs
+from ...training.lock import LEASE, LOCK, locked
+from ...training.shelf import saved_steps
 from ...utils.errors import MatineeError
-from .config import describe
+from ...utils.paths import local_path
+from .config import CONFIGURATION, describe
 from .sections import Behavior, Config
 
 log = logging.getLogger(__name__)
 
-CONFIGURATION, LOGS = "configuration.yaml", "run_logs"
+LOGS = "run_logs"
 _STATUS = Path(LOGS, "training_status.json")
 _OURS = "matinee_version"
 
@@ -26,13 +30,13 @@ class Results:
     def __init__(self, config: Config) -> None:
         self._config, self._settings = config, config.checkpoint_settings
         settings = self._settings
-        self.folder = Path(settings.results_dir, settings.run_id)
+        self.folder = local_path(settings.results_dir) / settings.run_id
         self._source = None
         if settings.initialize_from:
-            self._source = Path(settings.results_dir, settings.initialize_from)
+            self._source = local_path(settings.results_dir) / settings.initialize_from
             _require_run(self._source, "initialize from")
         behaviors = filter(None, (config.default_settings, *config.behaviors.values()))
-        paths = [Path(behavior.init_path) for behavior in behaviors if behavior.init_path]
+        paths = [local_path(behavior.init_path) for behavior in behaviors if behavior.init_path]
         for path in () if settings.resume else paths:
             self._check_init_path(path)
         # Without other weights to play, inference plays the run itself.
@@ -44,22 +48,23 @@ class Results:
 
     def lessons(self) -> dict[str, int]:
         """The lesson numbers at which to start. Without a checkpoint, a run starts over."""
-        is_saved = any(
-            files.saved_steps(path) for path in self.folder.glob(f"*/{files.CHECKPOINTS}")
-        )
+        is_saved = any(map(saved_steps, self.folder.glob(f"*/{runs.CHECKPOINTS}")))
         status = _status(self.folder) if self.continues and is_saved else {}
         return {name: x["lesson_num"] for name, x in status.items() if "lesson_num" in x}
 
     def occupy(self, stack: contextlib.ExitStack) -> None:
         """Be the folder's only writer. What ML-Agents left there is moved aside, never deleted."""
         if _is_from_mlagents(self.folder):
-            folder = self.folder.resolve()
-            names = (folder.with_name(f"{folder.name}-mlagents-{n}") for n in itertools.count(1))
-            aside = next(path for path in names if not path.exists())
-            with files.writing(folder):
-                folder.rename(aside)
+            aside = files.set_aside(Path(os.path.abspath(self.folder)), "-mlagents")
             log.warning("Moved the results of ML-Agents to %s.", aside)
-        stack.enter_context(files.locked(self.folder))
+        stack.enter_context(locked(self.folder))
+        for folder in (self.folder, self.folder / LOGS):
+            files.remove_dead_drafts(folder)
+
+    @property
+    def replaces(self) -> bool:
+        """Whether there is an earlier run here that this one does not continue."""
+        return not self.continues and bool(_behavior_folders(self.folder))
 
     def begin(self, lessons: Mapping[str, int], opened: Collection[str]) -> None:
         """Record the run, in place of an earlier one unless it continues that.
@@ -68,33 +73,32 @@ class Results:
         """
         for run in () if self.continues else _behavior_folders(self.folder):
             if run.name not in opened:
-                with files.locked(run):
-                    files.clear(run)
-            with files.writing(run):
-                for path in (*self.numbered_models(run.name), self.final_model(run.name)):
-                    path.unlink(missing_ok=True)
+                with locked(run):
+                    runs.remove_run(run)
+            for path in (*self.numbered_models(run.name), self.final_model(run.name)):
+                files.remove(path)
         self.write_status(lessons)
         files.write_text(self.folder / CONFIGURATION, describe(self._config))
 
     def write_status(self, lessons: Mapping[str, int]) -> None:
         status: dict[str, dict] = {name: {"lesson_num": n} for name, n in lessons.items()}
         status.setdefault("metadata", {})[_OURS] = metadata.version("matinee")
-        with files.writing(self.folder / LOGS):
-            (self.folder / LOGS).mkdir(exist_ok=True)
         files.write_text(self.folder / _STATUS, json.dumps(status, indent=4))
 
     def behavior_folder(self, name: str) -> Path:
         if Path(name).name != name or name in ("", "..", LOGS):
             raise MatineeError(f"The Behavior Name {name!r} cannot name a folder. Change it.")
+        if not self._settings.inference:
+            runs.refuse_link_to_run(self.folder / name)
         return self.folder / name
 
     def initial_weights(self, name: str, behavior: Behavior) -> Path | None:
         """The run folder that a behaviour takes its first weights from."""
-        if self._settings.resume and (self.folder / name / files.CONFIG).exists():
-            recorded = files.read_config(self.folder / name).get("init_from")
+        if self._settings.resume and (self.folder / name / runs.CONFIG).exists():
+            recorded = runs.read_config(self.folder / name).get("init_from")
             return Path(recorded) if recorded and not self._settings.inference else None
         if behavior.init_path and not self.continues:
-            return Path(behavior.init_path)
+            return local_path(behavior.init_path)
         return self._source and self._source / name
 
     def final_model(self, name: str) -> Path:
@@ -122,14 +126,14 @@ class Results:
                 "--force to have them moved aside."
             )
         # A game that never connected leaves its log, which is no reason to refuse.
-        if any(path.name not in (LOGS, ".lock") for path in self.folder.glob("*")):
+        if any(path.name not in (LOGS, LOCK, LEASE) for path in self.folder.glob("*")):
             raise MatineeError(
                 f"{self.folder} already holds a run. Continue it with --resume, replace it with "
                 "--force, or choose another --run-id."
             )
 
     def _check_init_path(self, path: Path) -> None:
-        if not (path / files.VERSIONS).is_file():
+        if not (path / runs.VERSIONS).is_file():
             raise MatineeError(
                 f"init_path should be a behaviour's folder of a matinee run, such as "
                 f"results/first/Walker, not {path}. PyTorch checkpoints cannot be read."
@@ -163,13 +167,14 @@ def _is_ours(folder: Path) -> bool:
 
 def _is_from_mlagents(folder: Path) -> bool:
     # It writes its status only on exit, so a run that was killed shows by its other files.
-    strays = (path.parent for x in ("*/*.pt", f"*/{files.EVENTS}") for path in folder.glob(x))
-    if any(not (parent / files.VERSIONS).exists() for parent in strays):
+    strays = (
+        x.parent for x in folder.glob("*/*") if x.suffix == ".pt" or events.is_named_so(x.name)
+    )
+    if any(not (parent / runs.VERSIONS).exists() for parent in strays):
         return True
     signs = (folder / _STATUS).exists() or (folder / CONFIGURATION).exists()
     return signs and not _is_ours(folder)
 
 
 def _behavior_folders(folder: Path) -> list[Path]:
-    runs = [path.parent for path in folder.glob(f"*/{files.VERSIONS}")]
-    return [run for run in runs if not run.is_symlink()]
+    return [path for path in files.entries(folder) if runs.starts(path) and not path.is_symlink()]

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -13,19 +12,22 @@ from typing import Any, Self
 from ... import export
 from ...agents.policy import Policy
 from ...envs.unity import Records, UnityEnv
-from ...training import folder as files
-from ...training.evaluation import check_fit
+from ...training import files
+from ...training.fit import check_fit
+from ...training.folder import CHECKPOINTS, CONFIG
+from ...training.interrupts import Interrupts
 from ...training.loading import load
 from ...training.logs import Row
 from ...training.opening import open_session
+from ...training.replacement import Replacement
 from ...training.settings import RunSettings
+from ...training.shelf import saved_steps
 from ...training.tally import Tally
 from ...training.unity.actor import Actor
 from ...training.unity.collector import Collector
 from ...training.unity.engine import UnityEngine
 from ...training.unity.evaluation import Scorer
 from ...training.unity.games import EDITOR
-from ...utils.errors import MatineeError
 from ...utils.specs import EnvSpec, Tree
 from .config import behavior_settings
 from .parameters import parameter
@@ -45,6 +47,7 @@ class Trainer:
         game: UnityEnv,
         config: Config,
         results: Results,
+        replacement: Replacement,
         stack: contextlib.ExitStack,
     ) -> None:
         self._name, self._results, self._unity_engine = name, results, game.versions.support.engine
@@ -64,10 +67,12 @@ class Trainer:
             EDITOR + (str(Path(path).absolute()) if path else ""),
             make_evaluator=lambda: None,
             callback=self._report,
-            resuming=results.continues and (results.folder / name / files.CONFIG).exists(),
+            resuming=results.continues and (results.folder / name / CONFIG).exists(),
             stack=stack,
             tags=functools.partial(tags, behavior),
+            replacement=replacement,
         )
+        self._replacement = replacement
         self._exported: int | None = None
         step, kind = self.session.clock.step, behavior.trainer_type.upper()
         log.info("%s: training with %s from step %d to %d.", name, kind, step, settings.steps)
@@ -94,41 +99,41 @@ class Trainer:
         return [episode.reward for episode in episodes]
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[Self]:
+    def saving(self, interrupts: Interrupts) -> Iterator[Self]:
         """Leave a checkpoint and the final model, after an error too unless it was divergence."""
-        self.session.begin_writing()  # all behaviours replace the earlier run together
         try:
-            with self.session.saving_on_error():
+            with self.session.saving_on_error(interrupts):
                 yield self
-        except Exception:
-            saved = files.saved_steps(self._results.folder / self._name / files.CHECKPOINTS)
-            if self.session.clock.step in saved:
+        except BaseException:
+            saved = saved_steps(self._results.folder / self._name / CHECKPOINTS)
+            if self.session.clock.step in saved and not interrupts.insisted:
                 self._export_or_warn(final=True)
             raise
-        self.session.save()
+        self.session.save_and_wait()
         self._export(final=True)
 
     def _export(self, final: bool) -> None:
+        if self._replacement.is_pending:  # no behaviour has made a step, so the earlier run stays
+            return
         results, name, step = self._results, self._name, self.session.clock.step
         path = results.numbered_model(name, step)
         if self._exported != step:
             policy = Policy(self.engine.model(0))
             export.to_onnx(policy, path, unity=True, engine=self._unity_engine)
             self._exported = step
-        with files.writing(results.folder):
-            # Any later ones are from before a crash that this start has gone back behind.
-            earlier = results.numbered_models(name)
-            earlier = earlier[: earlier.index(path) + 1]
-            for old in earlier[: -self.engine.settings.keep_checkpoints]:
-                old.unlink()
-            if final:
-                path = shutil.copyfile(path, results.final_model(name))
+        # Any later ones are from before a crash that this start has gone back behind.
+        earlier = results.numbered_models(name)
+        for old in earlier[: earlier.index(path) + 1][: -self.engine.settings.keep_checkpoints]:
+            files.remove(old)
+        if final:
+            content, path = path.read_bytes(), results.final_model(name)
+            files.write_bytes(path, content)
         log.info("Exported %s", path)
 
     def _export_or_warn(self, final: bool = False) -> None:
         try:
             self._export(final)
-        except MatineeError as error:
+        except Exception as error:  # training goes on, and the last export decides the exit status
             log.warning("%s was not exported. %s", self._name, error)
 
     def _report(self, row: Row) -> None:

@@ -15,8 +15,8 @@ from matinee.cli import main as command
 from matinee.cli.learn import main
 from matinee.cli.learn.trainers import Trainer
 from matinee.training.checkpoints import read_meta
-from matinee.training.folder import saved_steps
 from matinee.training.logs import read_rows
+from matinee.training.shelf import saved_steps
 
 unity_fake = pytest.importorskip("unity_fake")
 unity_play = pytest.importorskip("unity_play")

@@ -71,7 +71,7 @@ def test_two_devices_compile_before_the_first_step_and_never_again(env, seeds, c
 
     def advance(count):
         tallies = [Tally() for _ in members]
-        engine.advance(count, 0, tallies, bool)
+        engine.advance(count, 0, tallies, Interrupts())
         has_compiled = bool(compiled)
         compiled.clear()
         return tallies[-1].updates, has_compiled
@@ -93,10 +93,10 @@ def test_two_devices_compile_before_the_first_step_and_never_again(env, seeds, c
 def test_what_is_compiled_early_is_what_runs(env, seeds, compiled):
     engine = engine_for(SMALL_SAC, env, **seeds)
     engine.start()
-    engine.advance(0, 0, [Tally() for _ in engine.members], bool)
+    engine.advance(0, 0, [Tally() for _ in engine.members], Interrupts())
     assert compiled
     compiled.clear()
-    engine.advance(1, 0, [Tally() for _ in engine.members], bool)
+    engine.advance(1, 0, [Tally() for _ in engine.members], Interrupts())
     assert not compiled
 
 
@@ -117,9 +117,9 @@ def test_weak_types_from_an_environment_or_an_agent_compile_nothing_twice(compil
     for env in (Masked(action_spec=gymnasium.spaces.Discrete(2)), gym_toys.Counter):
         engine = engine_for(Forgetful(hidden=(), rollout=2), env, devices=1)
         engine.start()
-        engine.advance(1, 0, [Tally()], bool)
+        engine.advance(1, 0, [Tally()], Interrupts())
         compiled.clear()
-        engine.advance(2, 0, [Tally()], bool)
+        engine.advance(2, 0, [Tally()], Interrupts())
         assert not compiled
 
 
@@ -166,7 +166,7 @@ def test_acting_while_learning_does_not_depend_on_where_the_calls_are_cut():
         engine, step = engine_for(SMALL_SAC, gym_toys.Counter), 0
         engine.start()
         for count in counts:
-            engine.advance(count, step, tallies := [Tally()], bool)
+            engine.advance(count, step, tallies := [Tally()], Interrupts())
             step += tallies[0].steps
         assert step == 120 and engine.carry.state.updates == 33
         return engine.model(0).params, engine.carry.replay.rows.action
@@ -184,7 +184,7 @@ def test_no_phase_follows_one_that_raised():
 
     engine.learn_from = fail
     with pytest.raises(OSError, match="in the learner"):
-        engine.advance(5, 0, [Tally()], bool)
+        engine.advance(5, 0, [Tally()], Interrupts())
     assert calls == [0]
 
 

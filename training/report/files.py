@@ -1,20 +1,20 @@
 """From run folders to a report's files."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
 
 from ...utils.errors import MatineeError
-from ..folder import write_text, writing
+from ...utils.paths import Place, local_path
+from ..files import write_bytes
+from ..folder import refuse_run_file
 from .figures import choose_colours, draw
 from .groups import compare
 from .page import as_page
 from .runs import read_runs
 from .table import as_csv
-
-Place: TypeAlias = str | PathLike[str]
 
 
 def write_report(
@@ -28,28 +28,30 @@ def write_report(
 
     `csv` is a file for a row per seed, and `figures` a folder for each figure as a PDF.
     """
+    page = local_path(out)
+    table, pdfs = (None if path is None else local_path(path) for path in (csv, figures))
     # A slip such as `--out runs/a/*` must not replace one of a run's own files.
-    for path, suffix in (out, ".html"), (csv, ".csv"):
-        if path is not None and (Path(path).suffix.lower() != suffix or Path(path).is_dir()):
+    for path, suffix in (page, ".html"), (table, ".csv"):
+        if path and (path.suffix.lower() != suffix or path.is_dir()):
             raise MatineeError(f"{path} should be a file whose name ends in {suffix}.")
     given = [folders] if isinstance(folders, str | PathLike) else folders
-    environments = compare(read_runs([Path(folder) for folder in given]))
-    colours, forms = choose_colours(environments), ["svg"] if figures is None else ["svg", "pdf"]
+    runs, left_out = read_runs([local_path(folder) for folder in given])
+    for reason in left_out:
+        warnings.warn(f"Left out of the report: {reason}", stacklevel=2)
+    environments = compare(runs)
+    colours, forms = choose_colours(environments), ["svg", "pdf"] if pdfs else ["svg"]
     drawn = {name: draw(name, groups, colours, forms) for name, groups in environments.items()}
 
-    contents: dict[Path, str | bytes] = {Path(out): as_page(environments, colours, drawn)}
-    if csv is not None:
-        contents[Path(csv)] = as_csv(environments)
-    if figures is not None:
+    contents = {page: as_page(environments, colours, drawn, left_out).encode()}
+    if table:
+        contents[table] = as_csv(environments).encode()
+    if pdfs:
         for stem, own in zip(_stems(drawn), drawn.values(), strict=True):
-            contents |= {Path(figures, f"{stem}-{kind}.pdf"): own[kind]["pdf"] for kind in own}
+            contents |= {pdfs / f"{stem}-{kind}.pdf": own[kind]["pdf"] for kind in own}
+    for file in contents:
+        refuse_run_file(file)
     for file, content in contents.items():
-        with writing(file):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, str):
-                write_text(file, content)
-            else:
-                file.write_bytes(content)
+        write_bytes(file, content)
     return list(contents)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..config import FINGERPRINTS, HISTORY, code_in
 from .runs import Record
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class Group:
 
 def compare(runs: Sequence[Record]) -> dict[str, list[Group]]:
     """The groups of each environment."""
-    environments = _split(runs, lambda run: as_text(run.config.get("env")))
+    environments = _split(runs, _environment)
     return {name: _groups(own) for name, own in environments.items()}
 
 
@@ -61,6 +62,15 @@ def as_text(value: Any) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
+def _environment(run: Record) -> str:
+    env = run.config.get("env")
+    if mark := run.config[FINGERPRINTS].get("env"):
+        return as_text(mark)
+    if code_in(env).endswith(("functools:partial", "<lambda>")):  # format 1 says no more of it
+        return as_text(f"{code_in(env)} in {run.folder.parent if run.is_member else run.folder}")
+    return as_text(env)
+
+
 def _groups(runs: list[Record]) -> list[Group]:
     groups = []
     for same in _split(runs, lambda run: frozenset(_settings(run).items())).values():
@@ -81,9 +91,21 @@ def _settings(run: Record) -> dict[str, str]:
     for name, value in run.config.items():
         if name == "env_args" and isinstance(value, Mapping):
             settings |= {f"{name}.{as_text(key)}": as_text(x) for key, x in value.items()}
-        elif name not in _INCIDENTAL:
+        elif name not in (*_INCIDENTAL, FINGERPRINTS, HISTORY):
             settings[as_text(name)] = as_text(value)
+    marks = run.config[FINGERPRINTS]
+    settings |= {as_text(name): as_text(mark) for name, mark in marks.items() if name != "agent"}
+    if "agent" in marks:
+        settings["agent_code"] = as_text(marks["agent"])
+    if resumes := list(filter(None, map(_resume, run.config[HISTORY]))):
+        settings["resumed"] = "; ".join(resumes)
     return settings
+
+
+def _resume(entry: Mapping[str, Any]) -> str:
+    """What the run had until this resume, if that makes it another run than an unbroken one."""
+    earlier = {name: x for name, x in entry.get("was", {}).items() if name not in _INCIDENTAL}
+    return f"{as_text(earlier)} until step {entry['step']}" if earlier else ""
 
 
 def _without_repeats(runs: list[Record]) -> dict[Any, list[Record]]:

@@ -19,6 +19,7 @@ def as_page(
     environments: Mapping[str, Sequence[Group]],
     colours: Mapping[Group, str],
     figures: Mapping[str, Mapping[str, Mapping[str, bytes]]],
+    left_out: Sequence[str],
 ) -> str:
     jinja = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -34,7 +35,11 @@ def as_page(
     }
     source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return jinja.from_string(source).render(
-        environments=environments, colours=colours, figures=figures, absent=_ABSENT
+        environments=environments,
+        colours=colours,
+        figures=figures,
+        left_out=left_out,
+        absent=_ABSENT,
     )
 
 

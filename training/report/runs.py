@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...utils.errors import MatineeError
-from ..folder import CONFIG, FAILURE, METRICS, VERSIONS, read_config
+from ..config import FINGERPRINTS, HISTORY
+from ..folder import CONFIG, FAILURE, METRICS, VERSIONS, read_config, starts
 from ..logs import Row, read_rows
+from ..migrations import as_run
+from ..record import history
 
 
 class Series(NamedTuple):
@@ -52,8 +55,8 @@ class Record:
         return float(np.average(returns[counted], weights=episodes[counted]))
 
 
-def read_runs(folders: Sequence[Path]) -> list[Record]:
-    """Every run in or below the folders, once."""
+def read_runs(folders: Sequence[Path]) -> tuple[list[Record], list[str]]:
+    """Every run in or below the folders, once, and why each that cannot be read is left out."""
     if not folders:
         raise MatineeError("A report needs at least one folder of runs.")
     found: dict[Path, Path] = {}
@@ -66,7 +69,15 @@ def read_runs(folders: Sequence[Path]) -> list[Record]:
             )
         for run in within:
             found.setdefault(run.resolve(), run)
-    return [_read(run) for run in found.values()]
+    runs, left_out = [], []
+    for run in found.values():
+        try:
+            runs.append(_read(run))
+        except MatineeError as error:
+            left_out.append(str(error))
+    if not runs:
+        raise MatineeError(left_out[0])
+    return runs, left_out
 
 
 def _find(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -76,7 +87,8 @@ def _find(folder: Path, seen: set[Path]) -> Iterator[Path]:
     names = sorted(path.name for path in folder.glob("[!.]*"))
     if CONFIG in names and METRICS in names:
         yield folder
-        return
+        if starts(folder):  # another program's folder may hold runs of ours
+            return
     for name in names:
         if (folder / name).is_dir():
             yield from _find(folder / name, seen)
@@ -86,6 +98,8 @@ def _read(folder: Path) -> Record:
     config, failure = read_config(folder), folder / FAILURE
     try:
         rows = read_rows(folder)
+        config = as_run(config) | {HISTORY: history(config)}
+        config[FINGERPRINTS] = {**config.get(FINGERPRINTS, {})}
         last = rows[-1] if rows else {"step": 0, "seconds": 0}
         status = "finished" if last["step"] >= config["steps"] else "unfinished"
         return Record(
@@ -103,7 +117,7 @@ def _read(folder: Path) -> Record:
                 "evaluation": _series(rows, "eval_return"),
             },
         )
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise MatineeError(
             f"The run at {folder} is damaged ({type(error).__name__}: {error}). "
             f"Mend its {CONFIG}, {METRICS} or {VERSIONS}, or leave the folder out."

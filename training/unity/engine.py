@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from ...utils.specs import Tree
 from ..devices import resolve
 from ..engine import Carry, Engine
 from ..host_engine import BlockEngine
+from ..interrupts import Interrupts
 from ..settings import RunSettings
 from ..tally import Tally
 from .actor import Actor
@@ -83,16 +84,14 @@ class UnityEngine(BlockEngine):
             self._actor.use(self.carry.state)
         return episodes
 
-    def advance(
-        self, count: int, step: int, tallies: list[Tally], should_stop: Callable[[], bool]
-    ) -> None:
+    def advance(self, count: int, step: int, tallies: list[Tally], interrupts: Interrupts) -> None:
         """Step a game that has no other behaviour to train."""
         game, (tally,), goal = self._game, tallies, self.iteration + count
-        game.should_stop = should_stop
+        game.should_stop = interrupts
         left = self.steps - step
         try:
             while (
-                self.iteration < goal and tally.steps < left and not (tally.fault or should_stop())
+                self.iteration < goal and tally.steps < left and not (tally.fault or interrupts())
             ):
                 result = self.unanswered.pop() if self.unanswered else game.receive()
                 name = only_behavior(game)

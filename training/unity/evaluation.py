@@ -10,7 +10,8 @@ import numpy as np
 from ...agents.model import Model
 from ...envs.unity.process import find_build
 from ...envs.unity.records import Records
-from ..evaluation import LONGEST_EPISODE, Evaluation, check_fit
+from ..evaluation import LONGEST_EPISODE, Evaluation
+from ..fit import check_fit
 from .actor import Actor
 from .collector import Episode
 from .games import EDITOR, only_behavior, open_game
@@ -27,6 +28,7 @@ class Scorer:
     def __init__(self, count: float) -> None:
         self.count = count
         self.finished: list[Episode] = []
+        self.cut: set[int] = set()  # the places in `finished` of those that had not ended
         self._open: dict[int, Episode] = {}
         self._silence = 0
 
@@ -47,6 +49,8 @@ class Scorer:
                     self._silence, episode = 0, Episode(total + reward, length + 1)
                     # What follows a cut counts as a new episode, since no other may ever begin.
                     first = batch is decisions and episode.length >= LONGEST_EPISODE
+                    if first:
+                        self.cut.add(len(self.finished))
                     if first or batch is terminals:
                         self.finished.append(episode)
                     else:
@@ -54,6 +58,7 @@ class Scorer:
                 if first and len(self.finished) + len(self._open) < self.count:
                     self._open[agent] = Episode(0.0, 0)
         if self._silence >= LONGEST_EPISODE:  # they no longer ask for decisions, while others do
+            self.cut.update(range(len(self.finished), len(self.finished) + len(self._open)))
             self.finished += self._open.values()
             self._open.clear()
 
@@ -91,7 +96,8 @@ class UnityEvaluator:
                 game.drain_statistics()
                 result = result if scorer.done else game.receive()
         returns, lengths = zip(*scorer.finished, strict=True)
-        return Evaluation(np.array(returns), np.array(lengths))
+        cut = np.isin(np.arange(len(returns)), list(scorer.cut))
+        return Evaluation(np.array(returns), np.array(lengths), cut)
 
     def close(self) -> None:
         """No game outlives its evaluation."""
