@@ -14,6 +14,7 @@ from matinee.training.compiled_engine import CompiledEngine
 from matinee.training.devices import resolve
 from matinee.training.engine import Engine
 from matinee.training.host_engine import HostEngine
+from matinee.training.interrupts import Interrupts
 from matinee.training.runtime import prepare_jax
 from matinee.training.tally import Tally
 
@@ -22,7 +23,7 @@ ROUNDS, ITERATIONS = 101, 4
 
 def seconds(engine: Engine) -> float:
     start = time.perf_counter()
-    engine.advance(ITERATIONS, 0, [Tally()], bool)
+    engine.advance(ITERATIONS, 0, [Tally()], Interrupts())
     return time.perf_counter() - start
 
 

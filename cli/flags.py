@@ -122,7 +122,7 @@ class _Value(argparse.Action):
         value = meaning(typed, self.const, self.dest)
         check(self.dest, value, self.const)  # here it is quick, since JAX is not imported yet
         if isinstance(value, dict):
-            value = vars(namespace).get(self.dest, {}) | value
+            value = (vars(namespace).get(self.dest) or {}) | value
         setattr(namespace, self.dest, value)
 
     def gather(self, words: Any) -> Any:
@@ -153,7 +153,13 @@ class _Items(_Value):
 
 
 class _Pairs(_Value):
-    """a=1 b=2, or {a: 1, b: 2}."""
+    """a=1 b=2, or {a: 1, b: 2}. They join a file's or a run's own, which `none` clears."""
+
+    def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
+        if [word.lower() for word in words] == ["none"]:
+            setattr(namespace, self.dest, None)
+        else:
+            super().__call__(parser, namespace, words, flag)
 
     def gather(self, words: Any) -> Any:
         pairs: dict[str, Any] = {}

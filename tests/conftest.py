@@ -13,6 +13,8 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="matinee-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+_home = tempfile.TemporaryDirectory(prefix="matinee-tests-")
+os.environ["XDG_CONFIG_HOME"] = _home.name  # for the key that signs runs
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None

@@ -128,8 +128,8 @@ class _Walk:
             own = _only(vars(value), used) if used and self._is_own(value) else {}
             return {"name": value.__name__, **own}
         if isinstance(value, type):
-            own = [kind for kind in reversed(value.__mro__) if self._is_own(kind)]
-            members = {name: x for kind in own for name, x in vars(kind).items()}
+            kinds = [kind for kind in reversed(value.__mro__) if self._is_own(kind)]
+            members = {name: x for kind in kinds for name, x in vars(kind).items()}
             return {"name": value.__name__, **_settings_among(members, value)}
         if isinstance(value, gymnasium.spaces.Space):
             return {"space": repr(value)}
@@ -163,12 +163,12 @@ def _only(members: Mapping[Any, Any], used: frozenset[str] | None) -> Mapping[An
 def _settings_among(members: Mapping[str, Any], kind: type) -> dict[str, Any]:
     """The attributes that no method sets once the object has been made."""
     methods = [
-        inspect.unwrap(getattr(member, "fset", None) or member)
+        inspect.unwrap(member) if callable(member) else member.fset
         for base in kind.__mro__
         for name, member in vars(base).items()
         if isinstance(member, types.FunctionType | property) and "init" not in name
     ]
-    codes = [code for x in methods if hasattr(x, "__code__") for code in _nested(x.__code__)]
+    codes = [code for x in methods if inspect.isfunction(x) for code in _nested(x.__code__)]
     changed = _stored(codes)
     return {
         name: value

@@ -122,6 +122,7 @@ class HostEngine(BlockEngine):
 
     def _collect(self, iteration: int, interrupts: Interrupts) -> tuple[Block, list[Tally]] | None:
         """None if a signal came, to any machine, even while an environment hangs."""
+        assert self._acting
         arguments = self._acting, iteration, self._member.settings, interrupts
         collect = functools.partial(self._collector.collect, *arguments)
         collected = interrupts.unless_stopped(collect, is_patient=True)
@@ -146,7 +147,7 @@ class HostEngine(BlockEngine):
             tally.absorb(dataclasses.replace(addition, steps=steps))
         return self.carry.state, [bool(tally.fault) for tally in tallies]
 
-    def _on_all_machines(self, parts: list[dict[str, Any]]) -> Tally:
+    def _on_all_machines(self, parts: list[Any]) -> Tally:
         whole = Tally()
         for part in parts:
             whole.absorb(Tally(**part | {"fault": None}))

@@ -54,8 +54,8 @@ def open_session(
         on_leader(lambda: folders.claim(stack, resuming))
     clock = restore(engine, ledgers) if resuming else Clock()
     if not clock.step:
-        like = engine.shapes.state.model
-        engine.start(settings.init_from and initial_model(settings.init_from, engine.agent, like))
+        source, like = settings.init_from, engine.shapes.state.model
+        engine.start(initial_model(source, engine.agent, like) if source else None)
     elif clock.step < engine.steps:
         engine.compile_early()
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)

@@ -65,6 +65,7 @@ class Session:
         self._saved, self._saved_at = clock.step, time.monotonic()
         self._ticked = time.monotonic()
         self._interrupts = Interrupts()
+        self._has_stepped = False  # without a fault: only then may it replace an earlier run
         self._ahead = 0  # iterations that the engine has begun beyond the clock
         # An error may be one machine's alone, and a checkpoint needs them all.
         self._saves_on_error = jax.process_count() == 1
@@ -167,6 +168,7 @@ class Session:
             ):
                 errors[index] = error
         self._fail(errors, spoiled)
+        self._has_stepped = self.clock.step > 0
 
     def settle(self) -> None:
         """Write the rows and checkpoints that are due."""
@@ -195,12 +197,13 @@ class Session:
             is_due |= bool(agree(self._replacement.is_due())[0])
         if is_due and not self._ahead:
             self.save()
-        for ledger in self.ledgers:
-            ledger.check()
+        with self._noting_failed_save():
+            for ledger in self.ledgers:
+                ledger.check()
 
     def save(self) -> None:
         """Start writing a checkpoint of each seed, unless this step has one."""
-        if self.settings.out is None or not self.clock.step:
+        if self.settings.out is None or (self._replacement.is_pending and not self._has_stepped):
             return
         self._start_saving()
         self._replacement.complete()
@@ -238,13 +241,20 @@ class Session:
             "steps": self.engine.steps,
             "seeds": self.settings.seeds,
         }
-        for index, ledger in enumerate(self.ledgers):
-            if ledger.is_left_behind:
-                continue
-            carry = self.engine.snapshot(index)
-            ledger.save(clock.step, meta, carry)
-            if count_bytes(carry.replay) * len(self.ledgers) > _BACKGROUND_BYTES:
-                ledger.wait()
+        with self._noting_failed_save():
+            for index, ledger in enumerate(self.ledgers):
+                if not ledger.is_left_behind:
+                    ledger.save(clock.step, meta, carry := self.engine.snapshot(index))
+                    if count_bytes(carry.replay) * len(self.ledgers) > _BACKGROUND_BYTES:
+                        ledger.wait()
+
+    @contextlib.contextmanager
+    def _noting_failed_save(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._saved = 0
+            raise
 
     def _plan(self, count: int, looks_ahead: bool) -> int:
         """The iterations of the next call. The call after it is queued too, where it can be.
@@ -359,9 +369,10 @@ class Session:
             for ledger in self.ledgers:
                 ledger.wait()
 
-        if not leads():
-            wait()
-        on_leader(wait)  # which reads the checkpoints back for all
+        with self._noting_failed_save():
+            if not leads():
+                wait()
+            on_leader(wait)  # which reads the checkpoints back for all
 
     def _living(self) -> list[tuple[int, Ledger]]:
         return [(index, ledger) for index, ledger in enumerate(self.ledgers) if not ledger.error]

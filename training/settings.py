@@ -105,7 +105,9 @@ class RunSettings(EnvSettings):
     @property
     def for_eval_env(self) -> dict[str, Any]:
         """The keyword arguments of `make_env` for evaluation."""
-        own = self.for_env | ({} if self.eval_env is None else {"env_args": {}, "workers": None})
+        own = self.for_env
+        if self.eval_env is not None:
+            own |= {"env_args": {}, "workers": None}
         return own | {"env_args": laid_over(own["env_args"], self.eval_env_args or {})}
 
 
@@ -122,11 +124,12 @@ def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     other = changes.get("eval_env", own := config.get("eval_env"))
     if other != own and not isinstance(own, Mapping):  # code is given again, not changed
         merged["eval_env_args"] = changes.get("eval_env_args")  # the old ones were the other's
-    cleared = [name for name, value in merged.items() if value is None]
-    return {name: x for name, x in {**config, **changes, **merged}.items() if name not in cleared}
+    changed = {**config, **changes, **merged}
+    return {name: x for name, x in changed.items() if x is not None or name not in _MAPPINGS}
 
 
 _MERGED = "env_args", "eval_env_args", "images", "arguments"
+_MAPPINGS = *_MERGED, "sweep"
 # These say how one process was started, not what was trained, so a run does not record them.
 UNRECORDED = ("out", "force", "quiet", "coordinator", "num_processes", "process_id")
 # What may differ when a run continues. Anything else would make it another run.

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import gymnasium
 import pytest
 from run_toys import AGENTS, COUNTING, rows, weights
 
@@ -78,6 +79,43 @@ def test_a_run_with_code_needs_it_again(command, tmp_path):
     assert command("eval a --episodes 2 --agent own_agent:Own")[0] == 0
 
 
+def test_env_args_are_merged_with_a_runs_and_a_files(command, launched, tmp_path):
+    assert command(f"train {COUNTING} --steps 32 {TINY} --env-args length=5 --out a")[0] == 0
+    for flags, length in {
+        "--env-args ending=both": 5,
+        f"--env {COUNTING} --env-args ending=both": 5,
+        "--env-args none": 3,
+    }.items():
+        assert f"Return {length}.00" in command(f"eval a --episodes 2 {flags}")[1]
+    assert "return 5.00" in command("resume a --steps 64 --env-args in_place=no")[1]
+    (tmp_path / "c.yaml").write_text("env_args: {a: off, b: 1}")
+    assert launched("--config c.yaml --env-args b=2")[2].env_args == {"a": False, "b": 2}
+    assert launched("--config a/config.yaml")[2].env_args == {"length": 5, "in_place": False}
+
+
+def test_no_command_imports_from_a_received_folder(command, copied, tmp_path, monkeypatch):
+    (copied / "helper.py").write_text("open('imported', 'w')")
+    config = (copied / "config.yaml").read_text()
+    (copied / "config.yaml").write_text(re.sub("(?m)^env: .*", "env: helper:CartPole-v1", config))
+    monkeypatch.chdir(copied)
+    path = sys.path.copy()
+    for line in ("eval .", "resume . --steps 999", "train --config config.yaml"):
+        assert sys.path == path
+        code, _, errors = command(line)
+        assert code == 2 and "imports a module" in errors and not (copied / "imported").exists()
+    assert "does not fit" in command("eval . --env helper:CartPole-v1")[2]
+    assert (copied / "imported").exists()
+
+
+def test_a_failure_after_training_keeps_the_run_and_exits_with_2(command, tmp_path):
+    gymnasium.register("Jamming-v0", "gym_toys:Faulty", kwargs={"fault": "raise", "seed": None})
+    code, printed, errors = command(
+        f"train {COUNTING} --steps 32 {TINY} --eval-env Jamming-v0 --out a"
+    )
+    assert code == 2 and "gearbox" in errors and "Run folder: a" in printed
+    assert weights(matinee.load("a"))
+
+
 def test_exponents_are_numbers_and_flags_override_the_file(launched, tmp_path):
     text = (
         "agent: sac\nenv: Pendulum-v1\nlearning_rate: 3e-4\nsteps: 1e6\ngamma: 0.5\nquiet: true\n"
@@ -123,7 +161,7 @@ def test_lists_mappings_and_none_as_flags(launched, hidden):
         ("train --config c", "steps: true", "steps cannot be True"),
         ("train --config c", "hidden: [true]", "hidden cannot be"),
         ("train --config c", "seed: 1\nseed: 2", "duplicate key"),
-        ("train --config c", "seed: 2027-13-45", "not valid YAML"),
+        ("train --config c", "seed: 2027-13-45", "seed cannot be"),
         ("train --config c", "- steps", "should hold lines"),
         ("train --config c", "env: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("resume nowhere", "", "no run at nowhere"),

@@ -14,6 +14,7 @@ import matinee
 from matinee.cli import main as command
 from matinee.cli.learn import main
 from matinee.cli.learn.trainers import Trainer
+from matinee.envs.unity.errors import GameQuit
 from matinee.training.checkpoints import read_meta
 from matinee.training.logs import read_rows
 from matinee.training.shelf import saved_steps
@@ -154,7 +155,12 @@ def test_force_replaces_a_run_only_once_the_new_one_is_ready(learn, first):
         learn("--run-id forced --force --initialize-from first", config=wider)
     assert kept() == before
 
-    learn("--run-id forced --force --env-args --quit-after 11")
+    with pytest.raises(GameQuit):
+        learn("--run-id forced --force --env-args --quit-after 1")
+    assert kept() == before
+
+    with pytest.raises(GameQuit):
+        learn("--run-id forced --force --env-args --quit-after 11")
     assert saved_steps(folder / "Echo/checkpoints") == [80] and not read_rows(folder / "Echo")
     assert sorted(path.name for path in folder.rglob("*.onnx")) == ["Echo-80.onnx", "Echo.onnx"]
     assert not saved_steps(folder / "Late/checkpoints")
@@ -188,6 +194,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_over_as_it_began(learn,
     status = folder / "run_logs/training_status.json"
     assert json.loads(status.read_text())["level"]["lesson_num"] == 1
     shutil.rmtree(folder / "Echo/checkpoints")
+    (folder / "Echo/metrics.jsonl").write_text(f"{json.dumps(read_rows(folder / 'Echo')[0])}\n")
 
     never_met = CONFIG.replace("threshold: 3.5", "threshold: 9")
     learn("--run-id killed --resume", steps=1200, config=never_met)
@@ -195,10 +202,11 @@ def test_a_run_killed_before_its_first_checkpoint_starts_over_as_it_began(learn,
     assert row["lesson/level"] == 0 and row["episode_return"] > 4
 
 
-def test_sac_resumes_without_its_replay_and_stop_in_the_game_saves(learn, capsys):
+def test_sac_resumes_without_its_replay_and_a_game_that_quits_leaves_a_checkpoint(learn, capsys):
     only_sac = CONFIG.replace("  Echo:", "  Unused:").replace("  Late:", "  Echo:")
     only_sac = only_sac[: only_sac.index("environment_parameters")]
-    learn("--run-id third --env-args --quit-after 51 --package 1.9.0", config=only_sac)
+    with pytest.raises(GameQuit):
+        learn("--run-id third --env-args --quit-after 51 --package 1.9.0", config=only_sac)
     assert "upgrade the package" in capsys.readouterr().out.partition("training with")[0]
     learn("--run-id third --resume", config=only_sac)
     folder = learn.results / "third/Echo"

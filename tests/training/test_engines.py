@@ -20,6 +20,7 @@ from matinee.training import HostCollector, RunSettings
 from matinee.training.compiled_engine import CompiledEngine
 from matinee.training.devices import resolve
 from matinee.training.host_engine import HostEngine
+from matinee.training.interrupts import Interrupts
 from matinee.training.placement import WHOLE, Placement
 from matinee.training.tally import Tally
 from matinee.utils import Real

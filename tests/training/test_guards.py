@@ -8,12 +8,14 @@ import gymnasium
 import jax
 import jax_toys
 import numpy as np
+import psutil
 import pytest
 from run_toys import AGENTS, rows, saved, train, weights
 
 import matinee
 from matinee import MatineeError
 from matinee.agents import PPO, SAC
+from matinee.training.memory import group_rooms
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -80,6 +82,35 @@ def test_what_cannot_fit_is_refused_before_the_first_step(tmp_path, monkeypatch)
     with pytest.raises(MatineeError, match=r"rollout needs [\d.]+ GB .* 16\.0 GB"):
         matinee.train(PPO(rollout=10**6, **small), env, out=tmp_path / "run")
     assert not env.actions and not list(tmp_path.iterdir())
+
+
+def test_the_limit_of_the_process_counts_as_well():
+    resource = pytest.importorskip("resource")
+    limits, used = resource.getrlimit(resource.RLIMIT_AS), psutil.Process().memory_info().vms
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2 * 10**9, limits[1]))
+    try:
+        with pytest.raises(MatineeError, match=r"Replay needs 3\.\d GB .* [12]\.\d GB are"):
+            train(None, dataclasses.replace(AGENTS["sac"], capacity=10**8), gym_toys.Counter)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@pytest.mark.parametrize(
+    ("line", "mount", "names"),
+    [
+        ("0::", "", ("memory.max", "memory.current", "file")),
+        ("4:memory:", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache")),
+    ],
+)
+def test_a_containers_or_a_jobs_limit_is_found_above_the_process(line, mount, names, tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/\n{line}/job/step/task\n")
+    for group, limit in {"job": "1000", "job/step": "max"}.items():
+        (folder := tmp_path / "sys/fs/cgroup" / mount / group).mkdir(parents=True)
+        (folder / names[0]).write_text(f"{limit}\n")
+        (folder / names[1]).write_text("700\n")
+        (folder / "memory.stat").write_text(f"anon 300\n{names[2]} 400\n")
+    assert list(group_rooms(tmp_path)) == [700]
 
 
 def test_the_seed_decides_everything_on_host_environments():

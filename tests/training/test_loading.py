@@ -1,5 +1,6 @@
 """Policies and first weights out of run folders."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -14,7 +15,9 @@ import matinee
 from matinee import MatineeError
 from matinee.agents import PPO, SAC
 from matinee.training.checkpoints import Checkpoints, read_part
-from matinee.utils import batch_concat
+from matinee.training.fit import check_fit
+from matinee.training.initial_weights import with_network_of
+from matinee.utils import Category, EnvSpec, Real, batch_concat
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -91,6 +94,10 @@ def test_a_wrong_path_or_shape_is_named(finished, tmp_path):
 def test_a_damaged_or_newer_checkpoint_is_named(copied):
     meta = copied / "checkpoints/256/meta/metadata"
     meta.write_text(json.dumps({"format": 999}))
+    with pytest.raises(MatineeError, match="does not match its checksum"):
+        matinee.load(copied)
+    assert matinee.load(copied / "checkpoints/192").model.statistics.count == 192
+    (copied / "checkpoints/256/checksums.json").unlink()
     with pytest.raises(MatineeError, match=r"format 999.*Upgrade"):
         matinee.load(copied)
     meta.write_text("")
@@ -112,6 +119,31 @@ def test_init_from_starts_a_new_run_from_those_weights_and_statistics(finished):
     assert run.policy.model.statistics.count == 256 + 32
 
 
+def test_init_from_takes_the_open_settings_of_the_network_and_names_a_clash(finished):
+    source = finished("sac").folder
+    agent = with_network_of(source, PPO())
+    assert (agent.activation, agent.hidden, agent.layer_norm) == ("relu", (4,), "critic")
+    for setting in ({"activation": "tanh"}, {"observation_limit": 3}):
+        agent, (name,) = dataclasses.replace(AGENTS["sac"], **setting), setting
+        with pytest.raises(MatineeError, match=f"trained with {name} (relu|10.0), .* (tanh|3.0)"):
+            train(None, agent, init_from=source)
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "fits"),
+    [
+        (Category(3), Real((), -2, 2), True),
+        (Category(5), Real((), -1, 1), False),
+        (Category(4, start=1), Real((), -1, 1), False),
+        (Real(), Real((), -1, 1), False),
+        (Category(4), Real((), 0, 1), False),
+    ],
+)
+def test_a_policy_plays_only_where_it_knows_each_code_and_may_act(observation, action, fits):
+    with contextlib.nullcontext() if fits else pytest.raises(MatineeError, match="does not fit"):
+        check_fit(EnvSpec(Category(4), Real((), -1, 1)), EnvSpec(observation, action))
+
+
 def test_init_from_keeps_the_scale_that_ppo_s_critic_learned_on(finished):
     source = finished("ppo")
     run = train(None, "ppo", steps=32, init_from=source.folder)
@@ -123,11 +155,15 @@ def test_init_from_keeps_the_scale_that_ppo_s_critic_learned_on(finished):
 def test_an_own_class_and_module_are_needed_again(tmp_path):
     agent = Mine(**vars(AGENTS["ppo"]) | {"encoder": Squeeze()})
     run = train(tmp_path, agent, steps=64)
-    for given in (None, PPO(encoder=Squeeze()), SAC()):
-        with pytest.raises(MatineeError, match=r"own agent class .*:Mine.*--agent module:object"):
+    for given, message in [
+        (None, "own agent class .*:Mine.*--agent module:object"),
+        (PPO(encoder=Squeeze()), "own agent class .*:Mine, but the agent given is a PPO"),
+        (SAC(), "is a SAC"),
+        (Mine(), "own encoder .*:Squeeze, but the agent given has the encoder None"),
+        (Mine, "own encoder .*:Squeeze, but the agent given is only a class"),
+    ]:
+        with pytest.raises(MatineeError, match=message):
             matinee.load(tmp_path, given)
-    with pytest.raises(MatineeError, match=r"own encoder .*:Squeeze"):
-        resume(tmp_path, agent=Mine)
     with pytest.raises(MatineeError, match=r"kernel: saved \(3, 10\), needed \(3, 20\)"):
         matinee.load(tmp_path, Mine(encoder=Squeeze(20)))
     # The agent supplies the code; the recorded settings stand.

@@ -27,6 +27,20 @@ def test_a_row_in_which_no_episode_ended_has_no_return():
     assert metrics[2]["episode/is_success"] == 1 and metrics[2]["episode/terms/speed"] == 2.5
 
 
+def test_an_agent_that_counts_no_updates_has_its_metrics_logged():
+    class Watcher(matinee.agents.Agent):
+        name = "paid"
+
+        def learn(self, state, block, key, progress=0.0, axis=None):
+            return state, {self.name: block.reward.sum()}
+
+    metrics = train(None, Watcher(hidden=(), rollout=8), COUNTING, steps=64).metrics
+    assert [(row["paid"], row["updates"]) for row in metrics] == [(32, 0)]
+    Watcher.name = "seconds"
+    with pytest.raises(matinee.MatineeError, match="has its own seconds"):
+        train(None, Watcher(hidden=(), rollout=8), COUNTING)
+
+
 def test_intervals_do_not_change_the_weights_and_the_callback_gets_every_row(finished, tmp_path):
     seen = []
     run = train(tmp_path, log_every=1, eval_every=96, eval_episodes=2, callback=seen.append)

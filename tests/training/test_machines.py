@@ -56,6 +56,11 @@ try:
     train(out / "other", seed=rank, **together)
 except matinee.MatineeError as error:
     seen["differ"] = str(error)
+train(out / "forced", env=gym_toys.Counter, steps=32, **together)
+train(out / "forced", env=gym_toys.Counter, steps=64, force=True, **together)
+if rank == 0:  # its script has more to do than the other's
+    import time
+    time.sleep(matinee.training.machines.SECONDS_OF_SILENCE + 3)
 print(json.dumps(seen))
 """
 
@@ -102,6 +107,7 @@ def test_two_processes_train_lose_one_and_resume(tmp_path):
     stopped = json.loads((tmp_path / "host/versions.json").read_text())[1]["step"]
     assert f"reward is not finite at step {stopped + 43}, in environment 2" in first["fault"]
     assert host[-1]["step"] >= 256
+    assert saved(tmp_path / "forced") == ["64"]
 
 
 @pytest.mark.parametrize(

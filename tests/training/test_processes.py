@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import sys
 
 import gym_toys
@@ -50,16 +51,46 @@ from gym_toys import Counter
 train(sys.argv[1], env=Counter, workers=2, steps=10**9, callback=report)
 """
 
+HANGING = """
+from gym_toys import Faulty
+train(sys.argv[1], env=lambda: Faulty("hang", 20, None), workers=1)
+"""
+
+UNTOUCHED = """
+import logging, os, random, signal, sys, threading, warnings
+import numpy as np
+
+def state():
+    return {
+        "logging": (logging.root.handlers[:], logging.root.level, logging.getLoggerClass()),
+        "hooks": (sys.excepthook, sys.unraisablehook, threading.excepthook),
+        "signals": [signal.getsignal(number) for number in signal.valid_signals()],
+        "random": (random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]),
+        "numpy": (np.geterr(), np.get_printoptions()),
+        "system": (os.getcwd(), sys.path[:], sys.stdout, sys.stderr, sys.getrecursionlimit()),
+        "warnings": warnings.showwarning,
+    }
+
+before = state()
+import matinee
+agent = matinee.agents.PPO(hidden=(4,), rollout=8, epochs=1, minibatches=2)
+matinee.train(agent, "CartPole-v1", 32, num_envs=4, eval_episodes=1, out="a")
+matinee.resume("a", 64)
+matinee.load("a")
+matinee.training.write_report("a", "a.html")
+print([name for name, value in state().items() if value != before[name]])
+"""
+
 
 def test_a_kill_during_a_save_leaves_the_checkpoint_before(finished, tmp_path):
     with started(KILLED_IN_A_SAVE, tmp_path, finished().folder, JAX_NUM_CPU_DEVICES="1") as process:
         printed, errors = process.communicate(timeout=200)
     assert process.returncode == -signal.SIGKILL, errors
-    assert json.loads(printed) == actions(finished().policy)  # P15, in a new process
-    assert saved(tmp_path) == ["128.orbax-checkpoint-tmp", "64"]
+    assert json.loads(printed) == actions(finished().policy)
+    assert saved(tmp_path) == ["128.draft", "64"]
     assert matinee.load(tmp_path).model.statistics.count == 64
     run = resume(tmp_path)
-    assert weights(run.policy) == weights(finished().policy)  # P29, in a new process
+    assert weights(run.policy) == weights(finished().policy)
     assert [row["step"] for row in rows(tmp_path)] == [64, 128, 192, 256]
     assert saved(tmp_path) == ["256"]
 
@@ -70,7 +101,7 @@ def test_a_failed_write_is_reported_and_leaves_the_checkpoint_before(tmp_path):
     assert "A checkpoint could not be written" in errors and "File too large" in errors
     assert process.returncode == 1 and "Traceback" not in errors
     # Writes that were still under way may leave a draft, which the next save removes.
-    assert set(saved(tmp_path)) - {"128.orbax-checkpoint-tmp"} == {"64"}
+    assert set(saved(tmp_path)) - {"128.draft.orbax-checkpoint-tmp"} == {"64"}
     assert matinee.load(tmp_path).model.statistics.count == 64
     assert resume(tmp_path).steps == 128 and saved(tmp_path) == ["128"]
 
@@ -87,6 +118,23 @@ def test_a_signal_to_the_whole_group_saves_and_leaves_no_worker(number, tmp_path
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
     (step,) = saved(tmp_path)
     assert 0 <= int(step) - rows(tmp_path)[-1]["step"] < 64
+
+
+def test_sigterm_ends_a_run_whose_worker_hangs(tmp_path):
+    with started(HANGING, tmp_path) as process:
+        assert "hanging\n" in iter(process.stderr.readline, "")
+        (worker,) = process.children()
+        process.send_signal(signal.SIGTERM)
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 143 and "Stopped by SIGTERM at step 64" in errors
+    assert saved(tmp_path) == ["64"] and not worker.is_running()
+
+
+def test_the_users_process_is_left_as_it_was(tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-c", UNTOUCHED], cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+    assert (result.stdout, result.returncode) == ("[]\n", 0), result.stderr
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raise", "gearbox"), ("exit", "exit code 7")])

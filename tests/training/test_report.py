@@ -44,7 +44,7 @@ def series(steps, returns, episodes=None):
 
 
 def groups_in(*folders):
-    (groups,) = compare(read_runs(folders)).values()
+    (groups,) = compare(read_runs(folders)[0]).values()
     return groups
 
 
@@ -53,7 +53,7 @@ def seeds_by_label(*folders):
 
 
 def table_of(*folders):
-    return list(csv.DictReader(as_csv(compare(read_runs(folders))).splitlines()))
+    return list(csv.DictReader(as_csv(compare(read_runs(folders)[0])).splitlines()))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +200,22 @@ def test_figures_of_similar_names_stay_apart_and_inside_their_folder(tmp_path):
     assert written[1:] == [tmp_path / "pdf/a-b-scores.pdf", tmp_path / "pdf/A-b-2-scores.pdf"]
 
 
+def test_a_foreign_or_damaged_folder_is_left_out_and_named(tmp_path):
+    write_run(tmp_path / "hydra/inner", [1, 2])
+    (tmp_path / "hydra/config.yaml").write_text("model: resnet")
+    (tmp_path / "hydra/metrics.jsonl").write_text('{"epoch": 1}')
+    (write_run(tmp_path / "torn", [1, 2]) / "metrics.jsonl").write_text("{\n{")
+    with pytest.warns(UserWarning, match="Left out") as caught:
+        (page,) = write_report(tmp_path, tmp_path / "r.html")
+    assert len(caught) == page.read_text().count("Left out") == 2 and "1 run" in page.read_text()
+
+
+def test_format_1_runs_of_nameless_code_are_not_pooled(tmp_path):
+    for seed in range(2):
+        write_run(tmp_path / str(seed), [seed], seed=seed, env={"code": "functools:partial"})
+    assert len(compare(read_runs([tmp_path])[0])) == 2
+
+
 def test_a_run_without_rows_is_listed(tmp_path):
     write_report(write_run(tmp_path / "run", [], steps=100), tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
@@ -216,8 +232,8 @@ def test_a_run_without_rows_is_listed(tmp_path):
         ("run --out run/config.yaml", "ends in .html"),
         ("run --out r.html --csv run/metrics.jsonl", "ends in .csv"),
         ("run --out run/config.yaml/r.html", "Cannot write"),
-        ("run broken --out r.html", "broken is damaged"),
-        ("run garbled --out r.html", "metrics.jsonl is not a row"),
+        ("broken --out r.html", "broken is damaged"),
+        ("garbled --out r.html", "metrics.jsonl is not a row"),
     ],
 )
 def test_mistakes_are_explained(tmp_path, monkeypatch, arguments, message):

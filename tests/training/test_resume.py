@@ -1,7 +1,10 @@
 """Stopping and continuing."""
 
+import contextlib
 import dataclasses
 import json
+import random
+import re
 import shutil
 import signal
 
@@ -24,6 +27,7 @@ from run_toys import (
 
 import matinee
 from matinee import MatineeError
+from matinee.training import shelf
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -76,9 +80,16 @@ def test_rows_written_after_the_checkpoint_are_neither_repeated_nor_lost(finishe
     assert same_rows(rows(tmp_path), whole.metrics) and seen == rows(tmp_path)[1:]
 
 
-def test_a_run_killed_before_its_first_checkpoint_starts_again(copied, finished, capsys):
+def test_only_a_run_killed_before_its_first_checkpoint_starts_again(copied, finished, capsys):
     shutil.rmtree(copied / "checkpoints")
+    before = contents(copied)
+    with pytest.raises(MatineeError, match="reached step 256, but its checkpoints are gone"):
+        matinee.resume(copied, env=Gauge)
+    assert contents(copied) == before
+    first = (copied / "metrics.jsonl").read_text().splitlines(keepends=True)[0]
+    (copied / "metrics.jsonl").write_text(first)
     run = matinee.resume(copied, env=Gauge)
+    assert (copied / "metrics-undone.jsonl").read_text() == first
     assert weights(run.policy) == weights(finished().policy)
     assert same_rows(rows(copied), finished().metrics)
     assert "no checkpoint yet" in capsys.readouterr().err
@@ -111,11 +122,47 @@ def test_a_damaged_row_is_named_and_nothing_is_changed(copied):
     assert contents(copied) == before
 
 
+def test_a_flipped_bit_in_any_file_is_noticed_or_does_no_harm(copied, finished):
+    checkpoint, chance = copied / "checkpoints/256", random.Random(0)
+    for path in sorted(x for x in checkpoint.rglob("*") if x.is_file() and x.stat().st_size):
+        flipped = bytearray(sound := path.read_bytes())
+        flipped[chance.randrange(len(sound))] ^= 1 << chance.randrange(8)
+        path.write_bytes(flipped)
+        with contextlib.suppress(shelf.Damaged):
+            for part in ("meta", "model", "rest"):
+                shelf.verify(checkpoint, part)
+            assert path.name in ("_CHECKPOINT_METADATA", "commit_success.txt"), path
+        path.write_bytes(sound)
+
+
+@pytest.mark.parametrize("part", ["meta/metadata", "checksums.json", "model/d/*", "rest/d/*"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(part, copied, finished, capsys):
+    path = next(copied.glob(f"checkpoints/256/{part}"))
+    path.write_bytes(path.read_bytes()[:-9])
+    (copied / "best/1/meta").mkdir(parents=True)
+    (copied / "best/1/meta/metadata").write_text("{")
+    run = resume(copied)
+    assert weights(run.policy) == weights(finished().policy) == weights(matinee.load(copied))
+    assert saved(copied) == ["128", "192", "256", "256-damaged-1"]
+    said = capsys.readouterr().err
+    assert re.search("256 is damaged.*the one before it", said) and "best/1 is damaged" in said
+
+
+def test_with_no_sound_checkpoint_nothing_is_changed(copied):
+    for path in copied.glob("checkpoints/*/meta/metadata"):
+        path.write_text("{}")
+    before = contents(copied)
+    with pytest.raises(MatineeError, match=r"128 is damaged.*no sound one"):
+        resume(copied)
+    assert contents(copied) == before
+
+
 def test_the_step_counter_passes_two_to_the_31(copied):
     start, checkpoint = 2**31 - 100, copied / "checkpoints/256"
     meta = json.loads((checkpoint / "meta/metadata").read_text())
     meta["clock"]["step"] = start
     (checkpoint / "meta/metadata").write_text(json.dumps(meta))
+    (checkpoint / "checksums.json").unlink()
     checkpoint.rename(checkpoint.with_name(str(start)))
     run = resume(copied, steps=start + 1000, log_every=512, checkpoint_every=2**20)
     assert run.steps == rows(copied)[-1]["step"] == 2_147_484_572  # 1,000 in whole rollouts

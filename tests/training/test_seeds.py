@@ -69,6 +69,16 @@ def test_seeds_on_host_environments_with_masks_outlive_one_that_diverges(tmp_pat
 
 
 @pytest.mark.slow
+def test_a_seed_that_its_environment_stops_keeps_its_weights(tmp_path):
+    made = iter(range(8))
+    sound, stopped = train(
+        tmp_path, env=lambda: gym_toys.Faulty("reward", 20 * (next(made) == 5), None), seeds=2
+    )
+    assert "reward is not finite" in str(stopped.error) and sound.steps == 256
+    assert weights(matinee.load(stopped.folder)) == weights(stopped.policy)
+
+
+@pytest.mark.slow
 def test_a_fault_that_stops_all_seeds_leaves_none_behind(tmp_path):
     with pytest.raises(MatineeError, match="reward is not finite"):
         train(tmp_path, env=lambda: gym_toys.Faulty("reward", 20, None), seeds=2)

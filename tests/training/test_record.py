@@ -1,0 +1,192 @@
+"""config.yaml says what was really run, and no one else's folder runs code."""
+
+import argparse
+import functools
+import itertools
+import shutil
+
+import gym_toys
+import gymnasium
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from run_toys import COUNTING, Gauge, contents, resume, started, train, weights
+
+import matinee
+from matinee import MatineeError
+from matinee.training import RunSettings
+from matinee.training.fingerprint import fingerprint
+from matinee.training.folder import read_config
+from matinee.training.migrations import as_run
+from matinee.training.report.groups import compare
+from matinee.training.report.runs import read_runs
+from matinee.training.settings import with_changes
+from matinee.training.trust import runs_code
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+TASK, COUNT = None, itertools.count()
+
+
+def named(name):
+    global TASK
+    TASK = name
+    return lambda: gymnasium.make(TASK)
+
+
+def from_flags(length):
+    flags = argparse.Namespace(length=length, name=f"run at {next(COUNT)}")
+    return lambda: gym_toys.Counter(flags.length)
+
+
+def with_attribute(value):
+    return type("Task", (gym_toys.Counter,), {"gravity": value})
+
+
+def used(length):
+    env = gymnasium.wrappers.TimeLimit(gym_toys.Counter(length), 50)
+    env.reset(seed=next(COUNT))
+    for _ in range(next(COUNT) % 3):
+        env.step(0)
+    return env
+
+
+def changed(gravity):
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.gravity = gravity
+    return env
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: functools.partial(gymnasium.make, ["CartPole-v1", "Acrobot-v1"][n]),
+        lambda n: functools.partial(gym_toys.Counter, length=n),
+        lambda n: functools.partial(gym_toys.Counter, layout=np.eye(3) * n),
+        lambda n: [lambda: gym_toys.Counter(1), lambda: gym_toys.Counter(2)][n],
+        lambda n: lambda: gym_toys.Counter(n),
+        lambda n: lambda length=n: gym_toys.Counter(length),
+        lambda n: named(["CartPole-v1", "Acrobot-v1"][n]),
+        from_flags,
+        with_attribute,
+        used,
+        changed,
+        lambda n: optax.adamw(1e-3, weight_decay=n),
+        lambda n: optax.linear_schedule(1e-3, n, 10),
+    ],
+)
+def test_a_fingerprint_is_the_same_only_for_the_same_task(make):
+    assert fingerprint(make(0)) == fingerprint(make(0)) != fingerprint(make(1))
+
+
+def test_a_fingerprint_leaves_out_seeds_and_shows_no_secret():
+    marks = {fingerprint(functools.partial(dict, seed=n, size=4, token="hunter2")) for n in (0, 1)}
+    assert [mark.split()[0] for mark in marks] == ["dict(size=4)"]
+
+
+@pytest.mark.slow
+def test_a_fingerprint_is_the_same_in_another_process():
+    code = "from matinee.training.fingerprint import *\nprint(fingerprint(Gauge()), end='')"
+    with started(code, PYTHONHASHSEED="7") as process:
+        assert process.communicate(timeout=100)[0] == fingerprint(Gauge())
+
+
+def test_a_report_pools_the_seeds_of_one_task_and_of_one_history_only(tmp_path):
+    for seed, length in enumerate([3, 3, 3, 5]):
+        env = functools.partial(gym_toys.Counter, length=length)
+        train(tmp_path / str(seed), env=env, seed=seed, steps=32 if seed == 2 else 64)
+        resume(tmp_path / str(seed), env, steps=64, log_every=32)
+    report = compare(read_runs([tmp_path])[0])
+    assert {
+        (name.split()[0], group.label): [run.seed for run in group.runs]
+        for name, groups in report.items()
+        for group in groups
+    } == {
+        ("Counter(length=3)", "PPO"): [0, 1],
+        ("Counter(length=3)", "PPO, resumed={steps: 32} until step 32"): [2],
+        ("Counter(length=5)", "PPO"): [3],
+    }
+
+
+def test_the_history_follows_the_checkpoint_that_a_run_goes_on_from(copied):
+    before = (copied / "config.yaml").read_text()
+    resume(copied, drop_nonfinite=0.5)  # it has ended, so nothing is run
+    assert (copied / "config.yaml").read_text() == before
+    resume(copied, steps=320)
+    (copied / "config.yaml").write_text(
+        (copied / "config.yaml").read_text().replace("log_every: 64", "log_every: 32")
+    )
+    resume(copied, steps=384)
+    assert read_config(copied)["history"] == [
+        {"step": 256, "was": {"steps": 256}, "now": {"steps": 320}},
+        {
+            "step": 320,
+            "was": {"steps": 320, "log_every": 64},
+            "now": {"steps": 384, "log_every": 32},
+        },
+    ]
+    for lost in ("384", "320"):
+        shutil.rmtree(copied / "checkpoints" / lost)
+    resume(copied)
+    (entry,) = read_config(copied)["history"]
+    assert (entry["step"], entry["was"]["steps"], entry["now"]["steps"]) == (256, 256, 384)
+
+
+def test_another_task_begins_a_new_record_of_the_best(tmp_path):
+    arguments = {"length": 9, "ending": "both"}
+    first = train(tmp_path, env=COUNTING, env_args=arguments, steps=32, eval_episodes=1)
+    second = resume(tmp_path, COUNTING, steps=64, env_args={"length": 2})
+    assert (first.eval_return, second.eval_return) == (9, 2)
+    assert read_config(tmp_path)["env_args"] == {"length": 2, "ending": "both"}
+    assert weights(matinee.load(tmp_path, best=True)) == weights(second.policy)
+    assert weights(matinee.load(tmp_path / "best/1-other-task-1")) == weights(first.policy)
+
+
+ARGUMENTS = st.dictionaries(st.sampled_from("abcd"), st.integers())
+
+
+@given(ARGUMENTS, ARGUMENTS)
+def test_arguments_are_merged_key_by_key_at_every_depth(old, new):
+    old_args, new_args = ({"kept": x is old, "inner": x} for x in (old, new))
+    del new_args["kept"]
+    expected = {"kept": True, "inner": old | new}
+    assert with_changes({"env_args": old_args}, {"env_args": new_args}) == {"env_args": expected}
+    assert (
+        RunSettings(env_args=old_args, eval_env_args=new_args).for_eval_env["env_args"] == expected
+    )
+    assert with_changes({"env_args": old_args}, {"env_args": None}) == {}
+
+
+def test_format_1_is_still_evaluated_with_its_eval_env_args_alone():
+    stored = {"env": "Toy-v0", "env_args": {"a": 1}, "eval_env": None, "eval_env_args": {"b": 2}}
+    settings = {name: x for name, x in as_run(stored).items() if name != "env"}
+    assert RunSettings(**settings).for_eval_env["env_args"] == {"b": 2}
+
+
+def test_only_a_module_or_a_game_counts_as_code():
+    safe = "CartPole-v1", "gymnasium:CartPole-v1", "ale_py:ALE/Pong-v5", "brax:ant", {"code": "a:b"}
+    code = "helper:CartPole-v1", "gymnasium:helper:A-v0", "unity:game", "unity:", "ale_py:x:A-v0"
+    assert not any(map(runs_code, safe)) and all(map(runs_code, code))
+
+
+def test_someone_elses_run_imports_nothing_until_its_environment_is_named(tmp_path, monkeypatch):
+    train(folder := tmp_path / "run", env=COUNTING, steps=32)
+    config = folder / "config.yaml"
+    own = config.read_text()
+    for name, env in [("env", "helper:A-v0"), ("env", "unity:game"), ("eval_env", "helper:A-v0")]:
+        lines = [f"{name}: {env}" if x.startswith(f"{name}:") else x for x in own.splitlines()]
+        config.write_text("\n".join(lines))
+        with pytest.raises(MatineeError, match=f"The {name} of .* is '{env}', which"):
+            matinee.resume(folder, 64)
+    config.write_text(own)
+    monkeypatch.setattr("socket.gethostname", lambda: "another-node")
+    assert matinee.resume(shutil.copytree(folder, tmp_path / "moved"), 64, quiet=True).steps == 64
+
+    monkeypatch.setattr("platformdirs.user_config_path", lambda _: tmp_path / "another user")
+    before = contents(folder)
+    with pytest.raises(MatineeError, match=r"imports a module.*--env NAME"):
+        matinee.resume(folder, 64)
+    assert contents(folder) == before
+    resume(folder, COUNTING, steps=64)
+    assert matinee.resume(folder, 96, quiet=True).steps == 96  # it is now this user's too
