@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..utils.settings import MOST_COUNT, MOST_STEPS
 from ..utils.specs import Tree
-from ..utils.trees import named_leaves
 
 _NEXT_START = "lanes/state/key"
+_SMALLEST, _LARGEST = 1.2e-38, 3.4e38
 
 
 def as_run(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,11 +20,25 @@ def as_run(config: Mapping[str, Any]) -> dict[str, Any]:
     replaced = config.get("eval_env") is None and config.get("eval_env_args") is not None
     if replaced and "stagger" not in config:  # in format 1, they took the place of env_args
         config = {**config, "eval_env": config["env"]}
-    return {"stagger": False, **later, **config}
+    return {"stagger": False, **later, **within_limits(config)}
+
+
+def within_limits(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 took any number for "no limit". The largest that is now allowed means the same."""
+
+    def limited(name: str, value: Any) -> Any:
+        if isinstance(value, float) and value > 0:
+            return min(max(value, _SMALLEST), _LARGEST)
+        is_steps = name == "steps" or name.endswith("_every")
+        return min(value, MOST_STEPS if is_steps else MOST_COUNT) if type(value) is int else value
+
+    return {name: limited(str(name), value) for name, value in settings.items()}
 
 
 def arrays_added_since(meta: Mapping[str, Any], like: Tree) -> dict[str, np.ndarray]:
     """Values for the arrays of `like` that the format of this checkpoint did not have."""
+    from ..utils.trees import named_leaves  # reports read configs without JAX
+
     keys = named_leaves(like).get(_NEXT_START)
     if meta["format"] >= 2 or keys is None:
         return {}
