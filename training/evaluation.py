@@ -110,10 +110,19 @@ def evaluate(
             env_settings["env_args"] = video_args(env) | env_settings.get("env_args", {})
         evaluator = open_evaluator(policy.spec, env, episodes, env_settings, deterministic, most)
         stack.callback(evaluator.close)
+        _tell_of_shorter_limit(evaluator, env_settings.get("max_episode_steps"))
         result = evaluator(policy.model, seed, show)
     if result.cut.any():
         warnings.warn(result.describe_cut(), stacklevel=2)
     return result
+
+
+def _tell_of_shorter_limit(evaluator: Any, wanted: Any) -> None:
+    """A new run refuses a limit that it cannot lift, but one of format 1 may have recorded it."""
+    limit = evaluator.time_limit if isinstance(evaluator, Evaluator) else None
+    if limit and limit < (check("max_episode_steps", wanted, Count | None) or 0):
+        message = f"This environment ends its episodes after {limit:,} steps, and cannot go on."
+        warnings.warn(message, stacklevel=3)
 
 
 def open_evaluator(
@@ -160,7 +169,7 @@ class Evaluator:
         except MatineeError:
             self.close()
             raise
-        self._lanes = self._env.num_envs or episodes
+        self._lanes, self.time_limit = self._env.num_envs or episodes, self._env.max_episode_steps
         self._act, self._play = jax.jit(self._choose), jax.jit(self._play_compiled)
 
     def __call__(
@@ -207,7 +216,7 @@ class Evaluator:
         action, memory = self._choose(model, observation, mask, memory, seed, clock)
         keys = lane_keys(key_for(seed, EVALUATE, clock), self._lanes)
         state, step = self._env.step_within_episode(keys, state, action)
-        score = score.after(step, jnp, self._env.max_episode_steps)
+        score = score.after(step, jnp, self.time_limit)
         return clock + 1, (state, step.observation, step.mask), memory, score
 
     def _play_compiled(self, model: Model, seed: Any, first: Any) -> Score:
@@ -236,7 +245,7 @@ class Evaluator:
             action, memory = self._act(model, observation, mask, memory, np.uint32(seed), clock)
             step = self._env.step(jax.tree.map(np.asarray, action))
             observation, mask = step.observation, step.mask
-            score = score.after(step, np, self._env.max_episode_steps)
+            score = score.after(step, np, self.time_limit)
         return score
 
     def _host_seed(self, seed: int, episode: int) -> int:

@@ -158,7 +158,7 @@ def test_lists_mappings_and_none_as_flags(launched, hidden):
         ("train --config c", "gama: 0.9", "Did you mean 'gamma'"),
         ("train --config c", "tau: 0.1", "tau is a setting of SAC"),
         ("train --config c", "agent: dqn", "Unknown agent"),
-        ("train --config c", "steps: true", "steps cannot be True"),
+        ("train --config c", "steps: true", "steps cannot be .true.: it should be a number"),
         ("train --config c", "hidden: [true]", "hidden cannot be"),
         ("train --config c", "seed: 1\nseed: 2", "duplicate key"),
         ("train --config c", "seed: 2027-13-45", "seed cannot be"),

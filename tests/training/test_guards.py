@@ -89,7 +89,7 @@ def test_the_limit_of_the_process_counts_as_well():
     limits, used = resource.getrlimit(resource.RLIMIT_AS), psutil.Process().memory_info().vms
     resource.setrlimit(resource.RLIMIT_AS, (used + 2 * 10**9, limits[1]))
     try:
-        with pytest.raises(MatineeError, match=r"Replay needs 3\.\d GB .* [12]\.\d GB are"):
+        with pytest.raises(MatineeError, match=r"Replay needs 2\.4 GB .* (1\.9|2\.0) GB are"):
             train(None, dataclasses.replace(AGENTS["sac"], capacity=10**8), gym_toys.Counter)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)

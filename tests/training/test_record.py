@@ -17,6 +17,7 @@ from run_toys import COUNTING, Gauge, contents, resume, started, train, weights
 import matinee
 from matinee import MatineeError
 from matinee.training import RunSettings
+from matinee.training.config import build_run
 from matinee.training.fingerprint import fingerprint
 from matinee.training.folder import read_config
 from matinee.training.migrations import as_run
@@ -162,6 +163,13 @@ def test_format_1_is_still_evaluated_with_its_eval_env_args_alone():
     stored = {"env": "Toy-v0", "env_args": {"a": 1}, "eval_env": None, "eval_env_args": {"b": 2}}
     settings = {name: x for name, x in as_run(stored).items() if name != "env"}
     assert RunSettings(**settings).for_eval_env["env_args"] == {"b": 2}
+
+
+def test_format_1s_numbers_for_no_limit_still_open():
+    stored = {"steps": 10**18, "max_episode_steps": 10**12, "max_grad_norm": 1e300, "clip": 1e-50}
+    agent, _, settings = build_run(as_run(stored))
+    assert (settings.steps, settings.max_episode_steps) == (10**15, 2**31 - 1)
+    assert agent.max_grad_norm > 1e38 and 0 < agent.clip < 1e-37
 
 
 def test_only_a_module_or_a_game_counts_as_code():
