@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ..utils.errors import MatineeError
-from ..utils.lazy import _keeping_random_state
+from ..utils.lazy import keeping_random_state
 from ..utils.settings import Count, check, hints
 from ..utils.specs import EnvSpec
 from . import registry
@@ -104,7 +104,7 @@ def _leaving_no_trace() -> Iterator[None]:
     """On import, simulators draw from the global generators, and set up the root logger."""
     handlers = list(logging.root.handlers)
     try:
-        with _keeping_random_state():
+        with keeping_random_state():
             yield
     finally:
         logging.root.handlers[:] = handlers

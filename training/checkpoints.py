@@ -16,7 +16,7 @@ from ..utils.specs import Tree
 from ..utils.trees import count_bytes, is_key, named_leaves
 from . import files, shelf
 from .machines import leads
-from .orbax_io import contained, literal
+from .orbax_io import contained, literal, orbax
 
 FORMAT = 2
 # A larger part is read back for its checksums only, since its arrays would need their room again.
@@ -35,8 +35,7 @@ class Checkpoints:
 
     def save(self, number: int, meta: Mapping[str, Any], **parts: Tree) -> None:
         """Start writing `parts`, in place of any checkpoint from this number on."""
-        import orbax.checkpoint as ocp
-
+        ocp = orbax()
         items: dict[str, Any] = {shelf.META: ocp.args.JsonSave({"format": FORMAT, **meta})}
         for name, part in parts.items():
             # Orbax refuses arrays without elements, and takes names for paths.
@@ -153,8 +152,7 @@ def read_part(
 
 
 def _read_arrays(checkpoint: Path, name: str) -> dict[str, Any]:
-    import orbax.checkpoint as ocp
-
+    ocp = orbax()
     shelf.verify(checkpoint, name)
     with contained(), shelf.reading(checkpoint):
         handler, path = ocp.PyTreeCheckpointHandler(), literal(checkpoint / name)

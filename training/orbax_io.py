@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib
 import logging
 import os
@@ -12,13 +11,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+_SECONDS_OF_ECHO = 5  # after a failure, the writes and reads that were under way fail too
 _users, _guard = 0, threading.Lock()
 _undo = contextlib.ExitStack()
 
 
+class _SeemsFilled(list):
+    """True for absl, which asks that, and empty for the user's `basicConfig`, which counts."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def orbax() -> Any:
+    with contained():
+        return importlib.import_module("orbax.checkpoint")
+
+
 def import_early() -> None:
     """Import Orbax, which takes most of a short run's saving time, while XLA is busy."""
-    threading.Thread(target=importlib.import_module, args=["orbax.checkpoint"]).start()
+    threading.Thread(target=orbax).start()
 
 
 def literal(path: Path) -> Any:
@@ -37,21 +49,28 @@ def contained() -> Iterator[None]:
     try:
         yield
     except Exception:
-        gc.collect()  # what a failure leaves behind complains as it goes
+        timer = threading.Timer(_SECONDS_OF_ECHO, _leave)
+        timer.daemon = True
+        timer.start()
         raise
-    finally:
-        with _guard:
-            _users -= 1
-            if not _users:
-                _undo.close()
+    except BaseException:
+        _leave()
+        raise
+    _leave()
+
+
+def _leave() -> None:
+    global _users
+    with _guard:
+        _users -= 1
+        if not _users:
+            _undo.close()
 
 
 def _contain() -> None:
-    # Orbax logs through absl, which calls `basicConfig` whenever the root logger has no handler.
-    if not logging.root.handlers:
-        stand_in = logging.lastResort or logging.NullHandler()
-        logging.root.addHandler(stand_in)
-        _undo.callback(logging.root.removeHandler, stand_in)
+    # Orbax logs through absl, which would set up the root logger in the user's place.
+    logging.root.handlers = _SeemsFilled(logging.root.handlers)
+    _undo.callback(lambda: setattr(logging.root, "handlers", list(logging.root.handlers)))
 
     # A failure is raised once. Orbax and TensorStore would add a traceback for each array.
     def is_news(record: logging.LogRecord) -> bool:

@@ -13,11 +13,11 @@ import lazy_loader
 def attach(package: str, file: str) -> tuple[Any, Any, list[str]]:
     """`__getattr__`, `__dir__` and `__all__` for the names that the package's stub lists."""
     load, names, public = lazy_loader.attach_stub(package, file)
-    return functools.cache(_keeping_random_state()(load)), names, public
+    return functools.cache(keeping_random_state()(load)), names, public
 
 
 @contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
+def keeping_random_state() -> Iterator[None]:
     """On import, JAX draws from NumPy's global generator, and rich (under Flax) from Python's."""
     # A generator that is not yet imported cannot have been seeded.
     numpy = sys.modules.get("numpy.random")

@@ -40,7 +40,7 @@ def shrink(row):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
 try:
-    train(sys.argv[1], checkpoint_every=64, keep_checkpoints=1, callback=shrink, steps=128)
+    train(sys.argv[1], checkpoint_every=64, keep_checkpoints=1, callback=shrink, steps=192)
 except matinee.MatineeError as error:
     sys.exit(str(error))
 """
@@ -101,9 +101,9 @@ def test_a_failed_write_is_reported_and_leaves_the_checkpoint_before(tmp_path):
     assert "A checkpoint could not be written" in errors and "File too large" in errors
     assert process.returncode == 1 and "Traceback" not in errors
     # Writes that were still under way may leave a draft, which the next save removes.
-    assert set(saved(tmp_path)) - {"128.draft.orbax-checkpoint-tmp"} == {"64"}
+    assert [name for name in saved(tmp_path) if ".draft" not in name] == ["64"]
     assert matinee.load(tmp_path).model.statistics.count == 64
-    assert resume(tmp_path).steps == 128 and saved(tmp_path) == ["128"]
+    assert resume(tmp_path).steps == 192 and saved(tmp_path) == ["192"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
