@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,9 +9,9 @@ import numpy as np
 
 from ..networks.distributions import Hybrid, draw_noise
 from ..utils.errors import MatineeError
-from ..utils.specs import MASK, Tree, branch_starts, join, leaves, stored_dtype
+from ..utils.specs import Tree, branch_starts, join, leaves, stored_dtype
 from ..utils.trees import is_key
-from ..utils.values import conform, conform_mask, in_declared_types, pick_lane
+from ..utils.values import conform, conform_mask, in_declared_types, mask_in, pick_lane
 from .model import Model
 
 
@@ -91,8 +90,7 @@ class Policy:
         return pick_lane(self.spec.action, in_declared_types(self.spec.action, action), 0), memory
 
     def _mask(self, observation: Any, mask: Any) -> np.ndarray:
-        if mask is None and isinstance(observation, Mapping):
-            mask = observation.get(MASK)
+        mask = mask_in(observation) if mask is None else mask
         if mask is None:
             raise MatineeError(
                 "This policy was trained with action masks, and has not learned to avoid forbidden "

@@ -67,6 +67,8 @@ def _environment(folder: Path, flags: dict[str, Any]) -> tuple[Any, RunSettings]
 
     stored = read_config(folder)
     name = "env" if stored.get("eval_env") is None else "eval_env"
+    if same_task(flags.get("env"), stored["env"]) and not same_task(stored["env"], stored[name]):
+        name, stored = "env", stored | {"eval_env": None, "eval_env_args": None}
     trust.refuse_foreign_code(folder, stored, [] if "env" in flags else [name], "--env NAME")
     config, is_code = as_run(stored), isinstance(stored[name], dict)
     if is_code and "env" not in flags:

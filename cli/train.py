@@ -70,7 +70,8 @@ def _check_stored(path: Path, config: dict[str, Any], flags: dict[str, Any]) -> 
     """The config.yaml of a run may have come with someone else's folder."""
     from ..training import folder, record, trust
 
-    if path.name == folder.CONFIG and (path.parent / folder.VERSIONS).exists():
+    signs = folder.VERSIONS, folder.METRICS, f"{folder.CHECKPOINTS}/*/meta", "seed-*/versions.json"
+    if path.name == folder.CONFIG and any(any(path.parent.glob(sign)) for sign in signs):
         stored = folder.read_config(path.parent)
         for name, advice in {"env": "matinee train NAME --config ...", "eval_env": ""}.items():
             trust.refuse_foreign_code(path.parent, stored, {name} - flags.keys(), advice)

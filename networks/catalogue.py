@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import flax.linen as nn
+from annotated_types import Interval
 
 from ..utils.errors import MatineeError, unknown
-from ..utils.settings import Count, Whole, check
+from ..utils.settings import MOST_LAYERS, Size, Widths, check
 from . import images
 from .entities import EntityEncoder
 from .mlp import MLP
@@ -26,11 +27,11 @@ BUILT_IN: dict[str, type[nn.Module]] = {
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 # The options that data can hold. The others take functions.
 _OPTION_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("width", "heads", "expansion"), Count),
-    **dict.fromkeys(("channels", "sizes"), tuple[Count, ...]),
+    **dict.fromkeys(("width", "heads", "expansion"), Size),
+    **dict.fromkeys(("channels", "sizes"), Widths),
     **dict.fromkeys(("final_relu", "global_pool", "batch_norm", "normed_init"), bool),
     **dict.fromkeys(("layer_norm", "residual"), bool),
-    "blocks": Whole,
+    "blocks": Annotated[int, Interval(ge=0, le=MOST_LAYERS)],
     "activation": str,
 }
 

@@ -31,7 +31,7 @@ class Checkpoints:
         self._writer: Any = None
         self._finisher = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
-        self._written: set[int] = set()
+        self.written: set[int] = set()
 
     def save(self, number: int, meta: Mapping[str, Any], **parts: Tree) -> None:
         """Start writing `parts`, in place of any checkpoint from this number on."""
@@ -87,9 +87,9 @@ class Checkpoints:
             except MatineeError:
                 files.move(checkpoint, draft)
                 raise
-            self._written.add(number)
+            self.written.add(number)
         # Behind a link may lie anything, so there only this writer's own are removed.
-        own = self._written if self.folder.is_symlink() else None
+        own = self.written if self.folder.is_symlink() else None
         numbers = [n for n in shelf.saved_steps(self.folder) if own is None or n in own]
         shelf.discard(self.folder, [n for n in numbers if n > number], in_the_way=True)
         shelf.discard(self.folder, [n for n in numbers if n <= number][: -self._keep])

@@ -70,6 +70,12 @@ def record_start(folder: Path, facts: Mapping[str, Any], is_first: bool) -> None
     files.write_text(folder / VERSIONS, json.dumps([*earlier, {**facts, **_versions()}], indent=1))
 
 
+def note_saved(folder: Path) -> None:
+    if found := starts(folder):
+        found[-1]["saved"] = True
+        files.write_text(folder / VERSIONS, json.dumps(found, indent=1))
+
+
 def refuse_taken(folder: Path, force: bool) -> bool:
     """Whether `folder` holds a run, which takes `force`. Others' files are never overwritten."""
     found = [x for name in (CHECKPOINTS, BEST) for x in shelf.numbered(folder / name).values()]

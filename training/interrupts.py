@@ -62,6 +62,12 @@ class Interrupts:
                 self._is_patient = None
         return None
 
+    def lose_patience_in(self, seconds: float) -> None:
+        """After which a patient `unless_stopped` leaves its function too."""
+        if self._previous and not self._reminder and hasattr(signal, "pthread_kill"):
+            self._reminder = threading.Timer(seconds, self._remind)
+            self._reminder.start()
+
     def raise_if_received(self) -> None:
         """Call the handler that the user had set, and end the program as the signal would have."""
         if callable(handler := self._previous.get(self.received)):
@@ -80,14 +86,20 @@ class Interrupts:
         if self._is_patient is False or (self._is_patient and is_reminder):
             self._is_patient = None
             raise _Abandoned
-        if self._is_patient and not self._reminder and hasattr(signal, "pthread_kill"):
-            self._reminder = threading.Timer(SECONDS_OF_PATIENCE, self._remind)
-            self._reminder.start()
+        if self._is_patient:
+            self.lose_patience_in(SECONDS_OF_PATIENCE)
 
     def _remind(self) -> None:
         # Only a signal to that very thread ends its wait for a pipe or a socket.
         self._is_reminded = True
-        signal.pthread_kill(threading.main_thread().ident or 0, self.received)
+        signal.pthread_kill(threading.main_thread().ident or 0, self.received or signal.SIGTERM)
+
+
+def within_seconds(seconds: float, function: Callable[[], Any]) -> None:
+    """Call `function`, and leave it if it takes longer."""
+    with Interrupts() as interrupts:
+        interrupts.lose_patience_in(seconds)
+        interrupts.unless_stopped(function, is_patient=True)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,12 @@ from ..agents.model import Model
 from ..envs.lanes import CACHE
 from ..utils.errors import MatineeError
 from ..utils.specs import EnvSpec, Tree
+from ..utils.yaml_files import as_yaml, from_yaml
 from . import files, record, shelf
 from .checkpoints import Checkpoints, read_meta, read_part
 from .config import describe_agent
 from .engine import Carry
-from .folder import BEST, CHECKPOINTS, CONFIG, FAILURE, read_config
+from .folder import BEST, CHECKPOINTS, CONFIG, FAILURE, note_saved, read_config
 from .logs import Log, Row, Tags, read_rows
 from .migrations import arrays_added_since, as_run
 from .tally import Tally
@@ -39,6 +40,7 @@ class Ledger:
         self._log: Log | None = None
         self._writers: dict[str, Checkpoints] = {}
         self._best, self._bests, self._is_recorded = -float("inf"), 0, False
+        self._has_saved = False
         self._restored: dict[str, Any] = {}  # the meta of the checkpoint that it continues
         self._stored: dict[str, Any] = {}  # the config.yaml that it found
         if folder is not None:
@@ -75,21 +77,23 @@ class Ledger:
             except shelf.Damaged as damage:
                 self.damage.append(damage)
             else:
-                self._best = best if self._evaluates_as_before() else self._best
+                self._best = best if self.evaluates_as_before else self._best
 
     def continue_record(self, step: int, is_over: bool) -> None:
         """Enter in the history what has changed since the restored checkpoint was written."""
         meta = self._restored
         before = record.until(self._stored, step) | meta["agent"] | {"steps": meta["steps"]}
+        if "config" in meta:
+            before = from_yaml(meta["config"], Path(CONFIG))
         if not is_over:
-            self.config = record.continued(self.config, meta.get("config", before), step)
+            self.config = record.continued(self.config, before, step)
 
     def open_log(self, tags: Tags, keeps_best: bool) -> None:
         """Set aside what the run cannot go on from, and begin to write rows."""
         assert self.folder
         for damage in self.damage:
             files.set_aside(damage.checkpoint, "-damaged")
-        if not (keeps_best or self._evaluates_as_before()):
+        if not (keeps_best or self.evaluates_as_before):
             for number in shelf.saved_steps(self.folder / BEST):
                 files.set_aside(self.folder / BEST / str(number), "-other-task")
         if (self.folder / FAILURE).is_file():  # of a seed that now goes on alone
@@ -123,7 +127,7 @@ class Ledger:
         counts: dict[str, Any] = {"updates": self.updates, "dropped": self.dropped}
         counts["has_replay"] = carry.replay is not None
         counts["tally"] = dataclasses.asdict(self.tally)
-        meta = self._identity | meta | {"ledger": counts, "config": self.config}
+        meta = self._identity | meta | {"ledger": counts, "config": as_yaml(self.config)}
         parts = {"model": carry.state.model, "rest": _with_model(_with_cache(carry, None), None)}
         self._writers[CHECKPOINTS].save(step, meta, **parts)
 
@@ -141,17 +145,27 @@ class Ledger:
     def check(self) -> None:
         for writer in self._writers.values():
             writer.check()
+        self._note_first_save()
 
     def wait(self) -> None:
         for writer in self._writers.values():
             writer.wait()
+        self._note_first_save()
+
+    def _note_first_save(self) -> None:
+        """So that a resume can tell deleted checkpoints from a run that never had any."""
+        if self.folder and self._log and not self._has_saved and self._writers[CHECKPOINTS].written:
+            self._has_saved = True
+            note_saved(self.folder)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for part in filter(None, (self._log, *self._writers.values())):
                 stack.callback(part.close)
 
-    def _evaluates_as_before(self) -> bool:
+    @property
+    def evaluates_as_before(self) -> bool:
+        """Whether the task is the one that the folder's best policy was chosen on."""
         return not self._stored or record.evaluates_alike(self._stored, self.config)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..agents.agent import Agent
+from ..utils.errors import MatineeError
 from ..utils.yaml_files import as_yaml
 from . import files, folder, record, trust
 from .config import HISTORY, describe_run, fingerprints_of
@@ -17,7 +18,7 @@ from .initial_weights import initial_model
 from .ledger import Ledger
 from .lock import locked
 from .logs import Row, Tags
-from .machines import leads, on_leader
+from .machines import gather, leads, on_leader
 from .replacement import Replacement
 from .restoring import restore
 from .session import Clock, Session
@@ -62,6 +63,7 @@ def open_session(
     display = Display(name, engine.steps, clock.step, settings.quiet, silent=not leads())
     replacement = replacement or Replacement()
     session = Session(engine, ledgers, clock, display, make_evaluator, replacement, callback)
+    is_over = session.done and clock.logged == clock.step
     with contextlib.ExitStack() as opening:
         opening.callback(session.close)
         if settings.eval_episodes and (settings.eval_every or settings.eval_env is not None):
@@ -71,13 +73,20 @@ def open_session(
             folders.divert(stack)
             replacement.add(folders.take_over, session.save_aside)
         elif out:
-            folders.open(clock, is_over=session.done and clock.logged == clock.step)
+            folders.open(clock, is_over)
         stack.push(opening.pop_all())  # after the locks, so that it closes before they lift
     display.open(engine)
     for damage in (damage for ledger in ledgers for damage in ledger.damage):
         is_best = damage.checkpoint.parent.name == folder.BEST
         then = "A new record of the best begins" if is_best else "The run takes the one before it"
         display.say(f"{damage} It has been set aside. {then}.")
+    if settings.eval_episodes and not all(ledger.evaluates_as_before for ledger in ledgers):
+        display.say(
+            "The run has ended, so it keeps its task. Give more steps, or use `matinee eval`."
+            if is_over
+            else "The environment, or its code, has changed, so a new record of the best begins. "
+            "Any earlier one has been set aside."
+        )
     if resuming:
         display.note(_resuming_note(session))
     return session
@@ -90,6 +99,7 @@ class _Folders:
         self, engine: Engine, ledgers: list[Ledger], config: dict[str, Any], tags: Tags
     ) -> None:
         self._settings, self._config, self._tags = engine.settings, config, tags
+        self._undoing = contextlib.ExitStack()
         self._devices = [device.device_kind for device in engine.placement.devices]
         self._ledgers = {ledger.folder: ledger for ledger in ledgers if ledger.folder}
         self._paths = list(dict.fromkeys(filter(None, (engine.settings.out, *self._ledgers))))
@@ -113,6 +123,7 @@ class _Folders:
         for ledger in self._living().values():
             if clock.step:
                 ledger.continue_record(clock.step, is_over)
+        gather(None)  # the other machines may still be reading
         on_leader(lambda: self._write(clock.step, is_over))
 
     def divert(self, stack: contextlib.ExitStack) -> None:
@@ -120,7 +131,8 @@ class _Folders:
         for path, ledger in self._ledgers.items():
             ledger.save_under(path / folder.INCOMING)
             if leads():
-                stack.callback(files.remove_tree, path / folder.INCOMING)
+                self._undoing.callback(files.remove_tree, path / folder.INCOMING)
+        stack.push(self._undoing)
 
     def take_over(self) -> None:
         on_leader(self._replace)
@@ -128,11 +140,13 @@ class _Folders:
             ledger.save_under(path)
 
     def _replace(self) -> None:
+        self._undoing.pop_all()  # from here on they may be all that is left
+        others = self._other_seeds()
         files.remove(self._paths[0] / folder.CONFIG)
         for path in reversed(self._paths):
             self._record_start(path, 0)  # so that it is known as a run's at every moment
             folder.replace_run(path)
-        for path in self._other_seeds():
+        for path in others:
             folder.remove_run(path)
         self._write(0, is_over=False)
 
@@ -160,8 +174,13 @@ class _Folders:
         return {path: ledger for path, ledger in self._ledgers.items() if not ledger.error}
 
     def _other_seeds(self) -> list[Path]:
+        """Those of the run that is here now. Another may have been trained there on its own."""
         found = folder.seed_folders(self._paths[0]) if self._paths else []
-        return [path for path in found if path not in self._paths]
+        with contextlib.suppress(MatineeError, LookupError, TypeError):
+            config = folder.read_config(self._paths[0])
+            seeds = range(config["seed"], config["seed"] + (config["seeds"] or 0))
+            return [x for x in found if int(x.name[5:]) in seeds and x not in self._paths]
+        return []
 
 
 def _resuming_note(session: Session) -> str:

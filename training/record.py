@@ -55,7 +55,7 @@ def evaluates_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
         return rest == other_rest and (
             mark == other_mark if mark and other_mark else same_code(env, other_env)
         )
-    return rest == other_rest and same_task(env, other_env)
+    return rest == other_rest and env == other_env
 
 
 def _evaluation(config: Mapping[str, Any]) -> tuple[Any, str | None, tuple]:

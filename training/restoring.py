@@ -101,15 +101,16 @@ def _check_continues(engine: Engine, meta: dict[str, Any]) -> None:
 
 def _refuse_starting_over(folder: Path) -> None:
     """A run killed before its first checkpoint starts again. One that has lost them does not."""
+    has_saved = any(start.get("step") or start.get("saved") for start in starts(folder))
     if not (rows := read_rows(folder)) or not (folder / CONFIG).exists():
         return
     config, step = read_config(folder), rows[-1]["step"]
-    # A checkpoint is complete, at the latest, when the next one is due.
+    # Format 1 does not say that it has saved, but a checkpoint is complete when the next is due.
     if interval := config.get("checkpoint_every"):
         is_overdue = len({row["step"] // interval for row in rows} - {0}) > 2
     else:
         is_overdue = rows[-1].get("seconds", 0) > 2 * SECONDS_PER_CHECKPOINT
-    if is_overdue or step >= config["steps"] or any(start.get("step") for start in starts(folder)):
+    if is_overdue or step >= config["steps"] or has_saved:
         raise MatineeError(
             f"The run at {folder} had reached step {step:,}, but its checkpoints are gone, so it "
             f"cannot continue. To train it again, pass its {CONFIG} to `matinee train --config`."

@@ -26,7 +26,7 @@ from .engine import Engine
 from .folder import read_config, refuse_taken
 from .host_engine import HostEngine
 from .initial_weights import with_network_of
-from .interrupts import exit_as_error
+from .interrupts import exit_as_error, within_seconds
 from .loading import trained_spec
 from .logs import Row
 from .migrations import as_run
@@ -35,6 +35,8 @@ from .run_evaluation import evaluator_for_run
 from .runtime import prepare_jax
 from .session import Session
 from .settings import CHANGEABLE, UNRECORDED, RunSettings, with_changes
+
+_SECONDS_TO_CLOSE = 8
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ def resume(
     stored = {name: x for name, x in read_config(folder).items() if name not in UNRECORDED}
     trust.refuse_foreign_code(folder, stored, {*trust.ENVIRONMENTS} - changes.keys())
     changes |= {"out": folder} | ({} if steps is None else {"steps": steps})
-    parts = build_run(with_changes(as_run(stored), changes), agent)
+    config = as_run(stored | ({"env": changes["env"]} if "env" in changes else {}))
+    parts = build_run(with_changes(config, changes), agent)
     trained, keep = trained_spec(folder, stored), "devices" in changes
     return launch(*parts, callback, resuming=True, keep=keep, trained=trained)
 
@@ -155,7 +158,7 @@ def launch(
         if jax.process_count() > 1:
             settings = _agree_on_run(agent, env, settings)
         simulator = contextlib.ExitStack()
-        stack.callback(exit_as_error()(simulator.close))
+        stack.push(functools.partial(_close, simulator))
         with exit_as_error():
             engine = _make_engine(agent, env, settings, trained, simulator)
         if not resuming:
@@ -174,6 +177,14 @@ def launch(
         with session.after_training("closing its environments and files"):
             stack.close()
     return _result(session)
+
+
+def _close(simulator: contextlib.ExitStack, ending: type | None, *_: Any) -> None:
+    with exit_as_error():
+        if ending in (KeyboardInterrupt, SystemExit):  # whoever stopped the run is waiting
+            within_seconds(_SECONDS_TO_CLOSE, simulator.close)
+        else:
+            simulator.close()
 
 
 def _result(session: Session) -> Any:

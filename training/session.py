@@ -183,7 +183,7 @@ class Session:
                 self._check_weights(self.engine.carry.state.model)
                 self.save_and_wait()
                 with self.after_training("closing the environment"):
-                    self.close_simulator()
+                    self._interrupts.unless_stopped(self.close_simulator, is_patient=True)
             evaluates = self.done or self._passed(settings.eval_every, clock.logged)
             if evaluates or self._passed(settings.log_every, clock.logged):
                 scores = self._evaluate() if evaluates else {}

@@ -5,7 +5,6 @@ A run signs the environments that its user named, with a key from that user's ho
 
 import contextlib
 import hmac
-import json
 import secrets
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -70,4 +69,4 @@ def _keys() -> list[str]:
 
 def _sign(key: str, config: Mapping[str, Any], name: str) -> str:
     message = [config[name], config.get("env_args"), config.get("eval_env_args")]
-    return hmac.new(key.encode(), json.dumps(message, default=str).encode(), "sha256").hexdigest()
+    return hmac.new(key.encode(), ascii(message).encode(), "sha256").hexdigest()

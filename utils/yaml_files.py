@@ -21,7 +21,11 @@ _MOST_TYPED, _MOST_STORED = 256, 16 * 1024
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """A file that `as_yaml` wrote. It is YAML 1.2, in which an unquoted `no` is text."""
-    text = _read_text(path, _MOST_STORED)
+    return from_yaml(_read_text(path, _MOST_STORED), path)
+
+
+def from_yaml(text: str, path: Path) -> dict[str, Any]:
+    """The inverse of `as_yaml`. `path` names the text in errors."""
     collections.deque(limited_events(text, str(path)), maxlen=0)
     try:
         content = YAML(typ="safe", pure=True).load(text)

@@ -9,6 +9,7 @@ import struct
 
 import numpy as np
 import pytest
+from run_toys import forget_saving
 
 import matinee
 from matinee.cli import main as command
@@ -195,6 +196,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_over_as_it_began(learn,
     assert json.loads(status.read_text())["level"]["lesson_num"] == 1
     shutil.rmtree(folder / "Echo/checkpoints")
     (folder / "Echo/metrics.jsonl").write_text(f"{json.dumps(read_rows(folder / 'Echo')[0])}\n")
+    forget_saving(folder / "Echo")
 
     never_met = CONFIG.replace("threshold: 3.5", "threshold: 9")
     learn("--run-id killed --resume", steps=1200, config=never_met)

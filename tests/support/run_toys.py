@@ -92,6 +92,12 @@ def saved(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
+def forget_saving(folder):
+    """As if the run had been killed before its first checkpoint."""
+    path = folder / "versions.json"
+    path.write_text(path.read_text().replace('"saved": true', '"saved": false'))
+
+
 def contents(folder):
     """Every file but the locks."""
     paths = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]

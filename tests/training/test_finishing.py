@@ -82,15 +82,18 @@ def test_the_users_handler_is_called_once_the_run_has_saved(tmp_path, handlers):
     assert calls == [["128"]] and signal.getsignal(signal.SIGTERM) is own
 
 
-def test_ctrl_c_ends_a_step_that_hangs(tmp_path, monkeypatch):
+def test_ctrl_c_ends_a_step_and_a_close_that_hang(tmp_path, monkeypatch):
     def hang():
         signal.raise_signal(signal.SIGINT)
         time.sleep(100)
         pytest.fail("the step was waited for")
 
     monkeypatch.setattr("matinee.training.interrupts.SECONDS_OF_PATIENCE", 0.05)
+    monkeypatch.setattr("matinee.training.run._SECONDS_TO_CLOSE", 0.05)
+    closing = iter([lambda: (time.sleep(100), pytest.fail("closing was waited for"))])
+    env = type("Stuck", (doing(hang),), {"close": lambda _: next(closing, bool)()})
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path, env=doing(hang))
+        train(tmp_path, env=env)
     assert saved(tmp_path) == ["64"]
 
 

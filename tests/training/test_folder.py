@@ -87,6 +87,12 @@ def test_force_follows_no_link_into_another_run(name, copied, tmp_path):
     assert contents(copied) == before and saved_steps(out / "checkpoints") == [64]
 
 
+def test_force_leaves_a_run_that_only_has_a_seeds_name(copied, finished):
+    before = contents(shutil.copytree(finished().folder, copied / "seed-5"))
+    train(copied, steps=32, force=True)
+    assert contents(copied / "seed-5") == before
+
+
 def test_a_seed_is_not_written_through_a_link_into_another_run(copied, tmp_path):
     before = contents(copied)
     (tmp_path / "out").mkdir()

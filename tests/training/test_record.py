@@ -1,6 +1,8 @@
 """config.yaml says what was really run, and no one else's folder runs code."""
 
 import argparse
+import dataclasses
+import datetime
 import functools
 import itertools
 import shutil
@@ -53,6 +55,50 @@ def used(length):
     return env
 
 
+def setting_gravity(gravity):
+    def make():
+        env = gymnasium.make("CartPole-v1")
+        env.unwrapped.gravity = gravity
+        return env
+
+    return make
+
+
+def setting_key(slippery):
+    def make():
+        options = {}
+        options["is_slippery"] = slippery
+        return gymnasium.make("FrozenLake-v1", **options)
+
+    return make
+
+
+def build(flags, seed=None):
+    return gymnasium.wrappers.TimeLimit(gymnasium.make(flags.task), flags.limit)
+
+
+def flags_for(limit):
+    return argparse.Namespace(task="CartPole-v1", limit=limit, learning_rate=next(COUNT))
+
+
+class Grid(gym_toys.Counter):
+    def __init__(self, goal):
+        self.goal, self.cells = goal, np.zeros(3)
+        self.cells[next(COUNT) % 3] = 1
+
+    def observe(self):
+        self.cells[self.goal] = 1
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    size: int
+
+
+class Touchy(dict):
+    __getattr__ = dict.__getitem__
+
+
 def changed(gravity):
     env = gymnasium.make("CartPole-v1")
     env.unwrapped.gravity = gravity
@@ -72,6 +118,17 @@ def changed(gravity):
         from_flags,
         with_attribute,
         used,
+        setting_gravity,
+        setting_key,
+        Grid,
+        lambda n: functools.partial(build, flags_for(n), next(COUNT)),
+        lambda n: (lambda flags: lambda: build(flags))(flags_for(n)),
+        lambda n: functools.partial(dict, a=Slotted(n), b=Touchy()),
+        lambda n: functools.partial(dict, a=datetime.date(2020, 1, 1 + n)),
+        lambda n: functools.partial(dict, a=[[0]] * 300_000, z=n),
+        lambda n: matinee.networks.MLP((4, 1 + n)),
+        lambda n: optax.adam(0.1**n),
+        lambda n: optax.cosine_decay_schedule(1e-3, 10 + n),
         changed,
         lambda n: optax.adamw(1e-3, weight_decay=n),
         lambda n: optax.linear_schedule(1e-3, n, 10),
@@ -134,12 +191,14 @@ def test_the_history_follows_the_checkpoint_that_a_run_goes_on_from(copied):
     assert (entry["step"], entry["was"]["steps"], entry["now"]["steps"]) == (256, 256, 384)
 
 
-def test_another_task_begins_a_new_record_of_the_best(tmp_path):
-    arguments = {"length": 9, "ending": "both"}
+def test_another_task_begins_a_new_record_of_the_best(tmp_path, capsys):
+    arguments = {"length": 9, "ending": "both", "in_place": {(0, 1): 2, 3: 4}}
     first = train(tmp_path, env=COUNTING, env_args=arguments, steps=32, eval_episodes=1)
     second = resume(tmp_path, COUNTING, steps=64, env_args={"length": 2})
     assert (first.eval_return, second.eval_return) == (9, 2)
-    assert read_config(tmp_path)["env_args"] == {"length": 2, "ending": "both"}
+    assert read_config(tmp_path)["env_args"] == arguments | {"length": 2}
+    assert read_config(tmp_path)["history"][0]["was"] == {"env_args": arguments, "steps": 32}
+    assert "new record of the best" in capsys.readouterr().err
     assert weights(matinee.load(tmp_path, best=True)) == weights(second.policy)
     assert weights(matinee.load(tmp_path / "best/1-other-task-1")) == weights(first.policy)
 
@@ -187,6 +246,9 @@ def test_someone_elses_run_imports_nothing_until_its_environment_is_named(tmp_pa
         config.write_text("\n".join(lines))
         with pytest.raises(MatineeError, match=f"The {name} of .* is '{env}', which"):
             matinee.resume(folder, 64)
+    format_1 = own.replace("stagger: true", "").replace("eval_env_args: null", "eval_env_args: {}")
+    config.write_text(format_1.replace(COUNTING, "helper:A-v0"))
+    assert resume(folder, COUNTING, eval_episodes=1, steps=64).eval_return == 3
     config.write_text(own)
     monkeypatch.setattr("socket.gethostname", lambda: "another-node")
     assert matinee.resume(shutil.copytree(folder, tmp_path / "moved"), 64, quiet=True).steps == 64

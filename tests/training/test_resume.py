@@ -16,6 +16,7 @@ from run_toys import (
     COUNTING,
     Gauge,
     contents,
+    forget_saving,
     resume,
     rows,
     saved,
@@ -88,6 +89,9 @@ def test_only_a_run_killed_before_its_first_checkpoint_starts_again(copied, fini
     assert contents(copied) == before
     first = (copied / "metrics.jsonl").read_text().splitlines(keepends=True)[0]
     (copied / "metrics.jsonl").write_text(first)
+    with pytest.raises(MatineeError, match="reached step 64, but its checkpoints are gone"):
+        matinee.resume(copied, env=Gauge)
+    forget_saving(copied)
     run = matinee.resume(copied, env=Gauge)
     assert (copied / "metrics-undone.jsonl").read_text() == first
     assert weights(run.policy) == weights(finished().policy)

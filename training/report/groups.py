@@ -1,5 +1,6 @@
 """Runs sorted into environments and, within each, into named groups that differ only in seed."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,6 +11,9 @@ from ..config import FINGERPRINTS, HISTORY, code_in
 from .runs import Record
 
 T = TypeVar("T")
+
+# Code that is known by such a name alone may have been any task.
+_NAMELESS = re.compile(r"functools:partial|<lambda>|<locals>|^gymnasium\.(wrappers|vector)")
 
 # These say how a run was started or recorded, not what it learned from.
 _INCIDENTAL = (
@@ -66,7 +70,7 @@ def _environment(run: Record) -> str:
     env = run.config.get("env")
     if mark := run.config[FINGERPRINTS].get("env"):
         return as_text(mark)
-    if code_in(env).endswith(("functools:partial", "<lambda>")):  # format 1 says no more of it
+    if _NAMELESS.search(code_in(env)):  # format 1 says no more of it
         return as_text(f"{code_in(env)} in {run.folder.parent if run.is_member else run.folder}")
     return as_text(env)
 
