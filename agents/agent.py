@@ -22,6 +22,7 @@ from ..utils.specs import EnvSpec, Tree
 from .idle import idle_settings
 from .model import Model
 from .optimizer import make_optimizer
+from .reward_scale import RewardScale
 from .settings import AgentSettings
 
 Metrics: TypeAlias = dict[str, jax.Array]
@@ -37,6 +38,16 @@ class State(struct.PyTreeNode):
     updates: jax.Array  # uint32: gradient steps so far
     extra: Tree = None  # whatever else an algorithm keeps
     replay: Any = None
+    rewards: RewardScale | None = None
+
+    @property
+    def reward_unit(self) -> Any:
+        """What one unit of the critic's rewards is in the environment's."""
+        return self.rewards.unit if self.rewards else 1.0
+
+    def after_rewards(self, block: Block, axis: Axis) -> Self:
+        """The state with this block's rewards taken into their scale, if it keeps one."""
+        return self.replace(rewards=self.rewards and self.rewards.after(block, axis))
 
 
 class Loss(NamedTuple):
@@ -127,9 +138,8 @@ class Agent(AgentSettings):
         )
 
     def init_model(self, spec: EnvSpec, key: jax.Array) -> Model:
-        return Model.init(
-            self.network(spec), key, self.normalize_observations, self.observation_limit
-        )
+        scaling = self.normalize_observations, self.observation_limit, self.rescale_observations
+        return Model.init(self.network(spec), key, *scaling)
 
     def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
         model = self.init_model(spec, key)

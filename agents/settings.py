@@ -65,6 +65,9 @@ class AgentSettings(Settings):
     """With hyper, goal leaves also generate the weights of the last hidden layer."""
     normalize_observations: bool = True
     """Standardise real-valued leaves by their running statistics."""
+    rescale_observations: bool = True
+    """With normalize_observations: also handle real values of any size, and bring images and
+    entity lists whose values are far from 1 to that size."""
     observation_limit: Positive = 10.0
     """Clip standardised observations to this many deviations."""
     precision: Literal["float32", "bfloat16"] = "float32"

@@ -4,7 +4,7 @@ Each side is an encoder, an optional memory cell, an MLP and a head. Parameter g
 for their side: "actor...", "critic...", or "shared..." for an encoder that serves both.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..utils.actions import ActionLayout
+from ..utils.joining import Joining
 from ..utils.specs import EnvSpec, Tree, leaves, without, zeros
 from ..utils.trees import merge_axes
 from .catalogue import modules_by_prefix
@@ -104,6 +105,7 @@ class ActorCritic(nn.Module):
         load: jax.Array | None = None,
         sides: tuple[Side, ...] = SIDES,
         train: bool = False,
+        gains: Mapping[str, jax.Array] | None = None,
     ) -> tuple[Features, ...]:
         """Encode a batch for each of `sides`. `memory` [..., size] has the actor's first.
 
@@ -111,10 +113,13 @@ class ActorCritic(nn.Module):
         first step and where `load` is set. Without, every row is one step from its own `memory`.
         """
         batch, paths = memory.shape[:-1], set(leaves(observation))
-        rows = merge_axes(observation, len(batch))
+        rows = observation
+        if len(batch) != 1:
+            joining = Joining(observation, len(batch))
+            rows = joining.split(merge_axes(joining.join(observation), len(batch)))
 
         def encode(module: nn.Module, kept: Any) -> jax.Array:
-            encoded = module(without(rows, paths - set(kept)), train)
+            encoded = module(without(rows, paths - set(kept)), train, gains)
             return encoded.reshape(*batch, encoded.shape[-1])
 
         visible = leaves(self.spec.visible)

@@ -16,7 +16,8 @@ _IGNORED = -1e9
 
 def real_rows(entities: jax.Array, padding: float = 0.0) -> jax.Array:
     """Which rows of [B, N, F] are entities: those whose sum of squares is above `padding`."""
-    return (entities * entities).sum(2) > padding
+    # The square of a tiny number rounds to 0.
+    return (entities * entities if padding else jnp.abs(entities)).sum(2) > padding
 
 
 class EntityEncoder(nn.Module):

@@ -23,6 +23,7 @@ from ..utils.specs import (
     join,
     leaves,
     map_leaves,
+    stored_dtype,
 )
 from ..utils.trees import batch_concat
 from .catalogue import modules_by_prefix
@@ -33,6 +34,8 @@ from .mlp import MLP
 
 # What a module's `__call__` may name its mode, and the value that means training.
 _TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
+# What has a gain is clipped to this, so that values that come before their gain stay harmless.
+MOST_GAINED = 64.0
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,13 @@ class ObservationEncoder(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, observation: Tree, train: bool = False) -> jax.Array:
-        """Real leaves come normalised, the others as stored. Keys beyond the spec are ignored."""
+    def __call__(
+        self, observation: Tree, train: bool = False, gains: Mapping[str, jax.Array] | None = None
+    ) -> jax.Array:
+        """Real leaves come normalised, the others as stored. Keys beyond the spec are ignored.
+
+        `gains` multiply the last axis of images and entities, on their way to a built-in encoder.
+        """
         spec = self.spec.value
         specs, raw = leaves(spec), leaves(map_leaves(lambda _path, _leaf, x: x, spec, observation))
         prepared = map_leaves(lambda _, leaf, x: _prepare(leaf, x, self.dtype), spec, observation)
@@ -88,6 +96,14 @@ class ObservationEncoder(nn.Module):
             for path, leaf in specs.items()
             if path not in taken
         }
+
+        def gained(path: str) -> jax.Array:
+            if not gains or path not in gains:
+                return values[path]
+            x = values[path] * gains[path].astype(self.dtype)
+            is_bytes = stored_dtype(specs[path]) == np.uint8
+            return x if is_bytes else jnp.clip(x, -MOST_GAINED, MOST_GAINED)
+
         attention = []
         for module, prefix, paths in jobs:
             # A deep copy has weights of its own, however often the module has been passed in.
@@ -96,12 +112,14 @@ class ObservationEncoder(nn.Module):
                 attention.append((module, paths))
             else:
                 batch = values[paths[0]].shape[0]
-                features[paths[0]] = _encode(module, _subtree(prepared, prefix), batch, train)
+                is_built_in = isinstance(module, ImageEncoder)
+                inputs = gained(prefix) if is_built_in else _subtree(prepared, prefix)
+                features[paths[0]] = _encode(module, inputs, batch, train)
         parts = [features[path] for path in specs if path in features]
         context = batch_concat(parts) if any(math.prod(x.shape[1:]) for x in parts) else None
         for module, paths in attention:
             present = [real_rows(raw[path], specs[path].padding) for path in paths]
-            lists = [values[path] for path in paths]
+            lists = [gained(path) for path in paths]
             parts.append(module(lists, context, jnp.concatenate(present, axis=1)))
         return batch_concat(parts)
 

@@ -14,13 +14,20 @@ _SMALLEST, _LARGEST = 1.2e-38, 3.4e38
 
 def as_run(config: Mapping[str, Any]) -> dict[str, Any]:
     """A stored config.yaml, with the later settings at the values that it really ran with."""
-    is_ppo = "initial_std" in config and "gae_lambda" in config and "per_dimension" in config
-    is_sac = "initial_temperature" in config and "n_step" in config and "burn_in" in config
-    later = {"search_std": False} if is_ppo else {"n_step_entropy": False} if is_sac else {}
     replaced = config.get("eval_env") is None and config.get("eval_env_args") is not None
     if replaced and "stagger" not in config:  # in format 1, they took the place of env_args
         config = {**config, "eval_env": config["env"]}
-    return {"stagger": False, **later, **within_limits(config)}
+    return {"stagger": False, **agent_as_run(config)}
+
+
+def agent_as_run(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for the agent's settings alone, as a checkpoint records them."""
+    later = ["rescale_observations"]
+    if {"initial_std", "gae_lambda", "per_dimension"} <= config.keys():  # PPO, or a subclass
+        later += ["rescale_rewards", "search_std"]
+    if {"initial_temperature", "n_step", "burn_in"} <= config.keys():  # SAC
+        later += ["rescale_rewards", "n_step_entropy"]
+    return {**dict.fromkeys(later, False), **within_limits(config)}
 
 
 def within_limits(settings: Mapping[str, Any]) -> dict[str, Any]:

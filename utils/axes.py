@@ -15,6 +15,11 @@ def total(values: Tree, axis: Axis) -> Tree:
     return values if axis is None else jax.lax.psum(values, axis)
 
 
+def greatest(values: jax.Array, axis: Axis) -> jax.Array:
+    """The maximum over devices."""
+    return values if axis is None else jax.lax.pmax(values, axis)
+
+
 def device_count(axis: Axis) -> int:
     return 1 if axis is None else jax.lax.axis_size(axis)
 

@@ -15,6 +15,7 @@ from ...utils.axes import Axis, moments, shares, total
 from ...utils.backend import on_accelerator
 from ...utils.block import Block
 from ...utils.errors import MatineeError
+from ...utils.joining import Joining
 from ...utils.specs import EnvSpec, Tree, has_images
 from ...utils.statistics import RunningStatistics, observation_metrics
 from ...utils.trees import merge_axes, take
@@ -22,6 +23,7 @@ from ..agent import UNRESOLVED, Agent, Loss, Metrics, State, repeat
 from ..minibatches import as_sequences, deal, picker
 from ..model import Model
 from ..returns import generalized_advantages
+from ..reward_scale import RewardScale
 from . import defaults
 from .settings import PPOSettings
 from .std_search import StdSearch
@@ -72,6 +74,7 @@ class PPO(PPOSettings, Agent):
             "search_std": False,
             "normalize_observations": False,
             "normalize_returns": False,
+            "rescale_rewards": False,
         }
         return cls._from_recipe(published, settings)
 
@@ -123,10 +126,12 @@ class PPO(PPOSettings, Agent):
         return super().network(spec).clone(**head)
 
     def init_model(self, spec: EnvSpec, key: jax.Array) -> Model:
-        return replace(super().init_model(spec, key), returns=RunningStatistics.init(0.0))
+        returns = RunningStatistics.init(0.0, rescale=False)  # they are in the reward's unit
+        return replace(super().init_model(spec, key), returns=returns)
 
     def init(self, spec: EnvSpec, key: jax.Array, num_envs: int) -> State:
-        state = super().init(spec, key, num_envs)
+        rewards = RewardScale.init() if self.rescale_rewards else None
+        state = super().init(spec, key, num_envs).replace(rewards=rewards)
         if self.search_std and state.model.layout.dimensions:
             return SearchingState(**vars(state), search=StdSearch.init())
         return state
@@ -149,12 +154,15 @@ class PPO(PPOSettings, Agent):
         if isinstance(state, SearchingState) and state.search:
             extras["halvings"] = jnp.broadcast_to(state.search.halvings, len(noise))
         if with_critic:
-            extras["value"] = _expected_return(model, features[1])
+            extras["value"] = _expected_return(model, features[1]) * state.reward_unit
+            if state.rewards:
+                extras["has_unit"] = jnp.broadcast_to(state.rewards.seen > 0, len(noise))
         return action, extras, next_memory(features)
 
     def learn(
         self, state: State, block: Block, key: jax.Array, progress: Any = 0.0, axis: Axis = None
     ) -> tuple[State, Metrics]:
+        state, block = self._in_reward_unit(state, block, axis)
         returns = state.model.returns
         assert returns and self.epochs and self.minibatches, UNRESOLVED
         assert self.gae_lambda is not None, UNRESOLVED
@@ -172,8 +180,9 @@ class PPO(PPOSettings, Agent):
             mean, variance = moments(advantage, weight, axis)
             advantage = (advantage - mean) * jax.lax.rsqrt(variance + 1e-16)
 
+        joining = Joining(block.observation, 2)
         rows = Batch(
-            observation=block.observation,
+            observation=joining.join(block.observation),
             mask=block.mask,
             memory=block.memory,
             load=jnp.roll(block.cut, 1, axis=0),
@@ -195,6 +204,7 @@ class PPO(PPOSettings, Agent):
         def update(state: State, index: jax.Array) -> tuple[State, Metrics]:
             batch = pick(indices[index])
             batch = jax.tree.map(lambda x: x.swapaxes(0, 1) if self.memory else x[:, 0], batch)
+            batch = batch._replace(observation=joining.split(batch.observation))
             key = jax.random.fold_in(dropout_key, index)
             return self.descend(
                 state, lambda m: self.loss(m, batch, key, progress), batch.weight, progress, axis
@@ -208,7 +218,7 @@ class PPO(PPOSettings, Agent):
         )
         metrics |= observation_metrics(block.observation, weight, axis)
         metrics |= self.rate_metric(state, progress)
-        metrics["value"] = total((weight * value).sum(), axis)
+        metrics["value"] = total((weight * value).sum(), axis) * state.reward_unit
         # Last, so that the update normalised exactly as the rollout did.
         model = state.model.observe(block.observation, block.valid, axis)
         if isinstance(state, SearchingState) and state.search:
@@ -267,6 +277,24 @@ class PPO(PPOSettings, Agent):
         weight = _towards(self.entropy, self.final_entropy, progress)
         return -weight * entropy, {"entropy_weight": weight}
 
+    def _in_reward_unit(self, state: State, block: Block, axis: Axis) -> tuple[State, Block]:
+        """Take the block into the rewards' scale, and convert all that was in another unit."""
+        before, returns = state.rewards, state.model.returns
+        if not before:
+            return state, block
+        state = state.after_rewards(block, axis)
+        unit, extras = state.reward_unit, dict(block.extras)
+        # Until the first reward, values are the noise of an untrained critic, and have no unit.
+        if "value" in extras:
+            extras["value"] = extras["value"] / jnp.where(extras.get("has_unit", True), unit, 1)
+        if returns and self.normalize_returns:
+            ratio = jnp.where(before.seen > 0, before.unit / unit, 1)
+            returns = replace(
+                returns, mean=returns.mean * ratio, variance=returns.variance * ratio**2
+            )
+        state = state.replace(model=replace(state.model, returns=returns))
+        return state, block._replace(reward=block.reward / unit, extras=extras)
+
     def _critic_loss(
         self, value: jax.Array, batch: Batch, progress: Any
     ) -> tuple[jax.Array, Metrics]:
@@ -290,7 +318,7 @@ def _towards(start: Any, end: Any, progress: Any) -> Any:
 
 
 def _expected_return(model: Model, features: Features) -> jax.Array:
-    """The critic's value in the reward's units, which keep their meaning as statistics move."""
+    """The critic's value no longer standardised, so that later statistics do not change it."""
     assert model.returns
     return model.returns.denormalize(model.value(features))
 
@@ -317,10 +345,13 @@ def _values(model: Model, block: Block) -> tuple[jax.Array, jax.Array]:
     handful = max(value.shape[1], min(value.size, 16))
     turns = -(-value.size // handful)
     (places,) = jnp.nonzero(needed, size=turns * handful, fill_value=value.size)
-    rows = merge_axes(rows)
+    joining = Joining(block.observation, 2)
+    joined = merge_axes((joining.join(rows[0]), block.memory, joining.join(rows[2])))
 
     def look_up(chosen: jax.Array, next_value: jax.Array) -> jax.Array:
-        return next_value.at[chosen].set(of_successors(*take(rows, chosen)), mode="drop")
+        observation, memory, successor = take(joined, chosen)
+        found = of_successors(joining.split(observation), memory, joining.split(successor))
+        return next_value.at[chosen].set(found, mode="drop")
 
     def turn(next_value: jax.Array, chosen: jax.Array) -> tuple[jax.Array, None]:
         fill = functools.partial(look_up, chosen)

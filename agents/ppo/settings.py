@@ -40,6 +40,8 @@ class PPOSettings(AgentSettings):
     """Standardise the advantages of each rollout."""
     normalize_returns: bool = True
     """Let the critic learn returns standardised by their running statistics."""
+    rescale_rewards: bool = True
+    """Learn from very small or very large rewards in a unit of their own size."""
     initial_std: Positive | None = None
     """The first deviation of continuous actions, where 1 is half the range between the bounds."""
     search_std: bool = True

@@ -27,6 +27,7 @@ from ..idle import NO_MEMORY
 from ..model import Model
 from ..replay import Replay
 from ..returns import n_step_bonuses, n_step_rewards
+from ..reward_scale import RewardScale
 from . import defaults
 from .expectation import expected_q
 from .settings import SACSettings
@@ -65,6 +66,7 @@ class SAC(SACSettings, Agent):
             "activation": "relu",
             "layer_norm": "none",
             "normalize_observations": False,
+            "rescale_rewards": False,
         }
         return cls._from_recipe(published, settings)
 
@@ -131,6 +133,7 @@ class SAC(SACSettings, Agent):
         return state.replace(
             extra=Extra(target, jnp.int32(self.warmup), jnp.float32(0)),
             replay=Replay.init(row, num_envs, self.capacity, self.rollout),
+            rewards=RewardScale.init() if self.rescale_rewards else None,
         )
 
     def adopt(self, state: State, model: Model) -> State:
@@ -176,7 +179,7 @@ class SAC(SACSettings, Agent):
         owed += self.updates_per_step * jnp.maximum(steps - warmup_left, 0)
         most = self._most_updates(block.valid.size * device_count(axis))
         due = jnp.minimum(jnp.floor(owed + _ROUNDING), most)
-        state = state.replace(
+        state = state.after_rewards(block, axis).replace(
             model=state.model.observe(block.observation, block.valid, axis),
             extra=Extra(target, jnp.maximum(warmup_left - steps, 0), owed - due),
         )
@@ -214,8 +217,8 @@ class SAC(SACSettings, Agent):
         later_policy = _policy_in(state.model, later) if self.n_step > 1 else None
         if later_policy and state.model.layout.branches:
             cut = jnp.asarray(cut).at[:-1].max(_outgrown(later_policy, later.action))
-        marks = self.gamma * rows.discount, cut, self.n_step
-        rewards, factor, last = n_step_rewards(rows.reward, *marks)
+        marks, unit = (self.gamma * rows.discount, cut, self.n_step), state.reward_unit
+        rewards, factor, last = n_step_rewards(rows.reward / unit, *marks)
         # Without memory, only the rows that are learned or bootstrapped from need encoding.
         at_last = before + last, jnp.arange(last.shape[1])
         seen = windows if self.memory else take(windows, learned)
@@ -270,14 +273,14 @@ class SAC(SACSettings, Agent):
             metrics = {
                 "critic_loss": critic_loss,
                 "actor_loss": actor_loss,
-                "value": q.mean(0),
+                "value": q.mean(0) * unit,
                 "entropy": entropy.sum(-1),
             }
             continuous = bool(model.layout.dimensions)
             if continuous:
-                metrics["continuous_temperature"] = temperature[0]
+                metrics["continuous_temperature"] = temperature[0] * unit
             if model.layout.branches:
-                metrics["discrete_temperature"] = temperature[continuous:].mean()
+                metrics["discrete_temperature"] = temperature[continuous:].mean() * unit
             metrics |= critic_metrics | actor_metrics | temperature_metrics
             return Loss(critic_loss + actor_loss + temperature_loss, metrics, collections)
 

@@ -36,6 +36,8 @@ class SACSettings(AgentSettings):
     """With memory: steps that only warm up the state before each replayed sequence."""
     tau: Annotated[Fraction, SWEEPABLE] = 0.02
     """How far the target critics move towards the critics in each gradient step."""
+    rescale_rewards: bool = True
+    """Learn from very small or very large rewards in a unit of their own size."""
     initial_temperature: Annotated[Positive | None, SWEEPABLE] = None
     """The first weight of the entropy; it is learned from there."""
     continuous_entropy: Annotated[float, SWEEPABLE] = -1.0

@@ -45,7 +45,7 @@ def test_it_is_deterministic_unless_given_a_key(policy):
         (OBSERVATION, [0, 0, 0], "forbids every option"),  # P12
         (OBSERVATION, None, "trained with action masks"),
         (OBSERVATION, [1, 1], "2 entries"),
-        ({"x": [[0.5, 1]]}, [1, 1, 1], "observation/x has the shape"),
+        ({"x": [0.5, 1, 2]}, [1, 1, 1], "observation/x has the shape"),
         ({"x": [np.nan, 1]}, [1, 1, 1], "The observation/x is not finite"),
         ({"y": 1}, [1, 1, 1], "lacks the keys"),
     ],

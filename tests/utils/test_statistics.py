@@ -32,11 +32,41 @@ def test_zero_weights_change_nothing():
     assert summary(update(FRESH, np.float32([1, 4]), np.zeros(2))) == (0, 0, 0, 1)
 
 
-def test_a_constant_has_the_smallest_deviation():
-    constant = update(FRESH, np.float32([5, 5]))
+def test_without_rescaling_a_constant_has_the_smallest_deviation():
+    constant = update(RunningStatistics.init(0.0, rescale=False), np.float32([5, 5]))
     assert constant.normalize(jnp.float32(5.001)) == pytest.approx(1000, rel=1e-3)
     assert constant.normalize(jnp.float32(5.001), 10) == 10
     assert constant.normalize(jnp.int32(6)) == 6
+
+
+@given(st.integers(0, 1000), st.lists(st.integers(-30, 30), min_size=3, max_size=3))
+def test_scale_alone_changes_nothing(seed, powers):
+    rng = np.random.default_rng(seed)
+    # Zeros come first, as from a sensor that is not yet active, and the values then grow.
+    plain = rng.normal(1, 2, (4, 8, 3)) * np.reshape([0, 1, 10, 1], (4, 1, 1))
+    values, counted = np.float32(plain * 10.0 ** np.array(powers)), np.arange(8) > 0
+    values[:, 0] = 1e38
+    statistics = RunningStatistics.init(np.zeros(3))
+    for batch in values:
+        statistics = update(statistics, batch, counted)
+    kept = plain[:, counted]
+    expected = (kept - kept.mean((0, 1))) / kept.std((0, 1))
+    np.testing.assert_allclose(statistics.normalize(values[:, counted]), expected, atol=1e-4)
+    metrics = jax.jit(observation_metrics)(values[1], counted / 7)
+    spread = values[1, counted].astype(float).std(0).mean()
+    assert metrics["observations_std"] == pytest.approx(spread, rel=1e-4, abs=0)
+
+
+@given(st.floats(1, 10), st.integers(-30, 30))
+def test_rounding_around_a_constant_is_not_magnified(digits, power):
+    constant = np.float32(digits * 10.0**power)
+    noisy = constant + np.spacing(constant) * np.float32([-2, -1, 0, 0, 0, 1, 2, 0])
+    for seen in (noisy, np.full(8, constant)):
+        assert np.abs(update(FRESH, seen).normalize(noisy)).max() < 0.07
+
+
+def test_a_feature_that_was_always_0_is_not_magnified_either():
+    assert update(FRESH, np.zeros(8, "f")).normalize(jnp.float32(1e-8)) == pytest.approx(0.01)
 
 
 def test_a_wrong_shape_does_not_broadcast():
