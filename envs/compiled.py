@@ -13,6 +13,7 @@ from gymnasium.spaces import Discrete, Space
 
 from ..utils.backend import on_accelerator
 from ..utils.errors import MatineeError
+from ..utils.joining import Joining
 from ..utils.settings import Count, check
 from ..utils.specs import (
     MASK,
@@ -21,6 +22,7 @@ from ..utils.specs import (
     Leaf,
     Tree,
     branch_sizes,
+    join,
     leaves,
     map_leaves,
     stored_dtype,
@@ -130,7 +132,8 @@ class JaxLanes(CompiledLanes):
         self._keeps_spares = can_keep and not self._restart_is_cheap
 
     def reset(self, keys: jax.Array) -> tuple[Tree, Tree, jax.Array]:
-        episode, observation, mask = starts = jax.vmap(self._start)(keys)
+        episode, observation, mask = jax.vmap(self._start)(keys)
+        starts = episode, Joining(observation, 1).join(observation), mask
         cache = {CACHE: restarts.no_spares(starts)} if self._keeps_spares else {}
         return episode | cache | {"key": jax.random.key_data(keys)}, observation, mask
 
@@ -138,11 +141,13 @@ class JaxLanes(CompiledLanes):
         self, keys: jax.Array, state: Tree, action: Tree, batch_axis: str | None = None
     ) -> tuple[Tree, Step]:
         episode, step = jax.vmap(self._advance)(keys, _episode(state), action)
-        ended, going_on, cache = step.ended, (episode, step.observation, step.mask), {}
+        joining, ended, cache = Joining(step.observation, 1), step.ended, {}
+        going_on = episode, joining.join(step.observation), step.mask
 
         def draw() -> Tree:
             own = jax.random.wrap_key_data(state["key"], impl=jax.random.key_impl(keys))
-            return jax.vmap(self._restart)(own, episode)
+            start, observation, mask = jax.vmap(self._restart)(own, episode)
+            return start, joining.join(observation), mask
 
         if self._keeps_spares:
             now, cache[CACHE] = restarts.from_spares(
@@ -153,7 +158,8 @@ class JaxLanes(CompiledLanes):
         else:
             now = restarts.on_demand(ended, draw, going_on, batch_axis)
         key = jnp.where(ended[:, None], jax.random.key_data(keys), state["key"])
-        return now[0] | cache | {"key": key}, step._replace(observation=now[1], mask=now[2])
+        step = step._replace(observation=joining.split(now[1]), mask=now[2])
+        return now[0] | cache | {"key": key}, step
 
     def step_within_episode(self, keys: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
         episode, step = jax.vmap(self._advance)(keys, _episode(state), action)
@@ -296,18 +302,24 @@ class JaxLanes(CompiledLanes):
 
     def _read(
         self, observation: Tree, mask: jax.Array, ended: Any, terminated: Any
-    ) -> tuple[Tree, jax.Array, dict[str, Any]]:
+    ) -> tuple[Tree, jax.Array, dict[Any, Any]]:
         """Harmless values in the stored types, and whether each field of `faults` was sound.
 
         Nobody acts on a final mask, and nothing depends on the categories of a termination.
         """
-        sound: dict[str, Any] = {}
+        values = leaves(observation)
+        finite, sound = _read_floats(
+            {
+                join("observation", path): values[path].astype(jnp.float32)
+                for path, leaf in leaves(self.spec.observation).items()
+                if stored_dtype(leaf) == np.float32
+            }
+        )
 
         def read(path: str, leaf: Leaf, x: jax.Array) -> jax.Array:
+            if path in finite:
+                return finite[path]
             stored = x.astype(stored_dtype(leaf))
-            if stored.dtype == jnp.float32:
-                sound[path] = jnp.isfinite(stored).all()
-                return _finite(stored)
             if (is_fit := fits(leaf, x, path, jnp)) is not True:
                 sound[path] = is_fit | terminated
             return (
@@ -324,13 +336,32 @@ class JaxLanes(CompiledLanes):
             sound[MASK] = ended | functools.reduce(operator.and_, (x.any() for x in branches), True)
         return observation, mask, sound
 
-    def _fault(self, sound: Mapping[str, Any]) -> jax.Array:
+    def _fault(self, sound: Mapping[Any, Any]) -> jax.Array:
         """The index into `faults` of the first unsound field, or failing that, of an empty mask."""
         fault = jnp.int32(0)
         codes = {name: code for code, name in enumerate(faults(self.spec))}
-        for name in sorted(sound, key=lambda name: (name != MASK, -codes[name])):
-            fault = jnp.where(sound[name], fault, codes[name])
+        fields: dict[Any, Any] = {key: [codes[name] for name in np.ravel(key)] for key in sound}
+        for key in sorted(sound, key=lambda key: (key != MASK, -fields[key][0])):
+            is_sound, code = sound[key], fields[key][0]
+            if isinstance(key, tuple):
+                is_sound, code = (
+                    is_sound.all(),
+                    jnp.array(fields[key], jnp.int32)[is_sound.argmin()],
+                )
+            fault = jnp.where(is_sound, fault, code)
         return fault
+
+
+def _read_floats(values: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], dict[Any, Any]]:
+    """Finite values by name, and whether they were so. Joined leaves have a name per column."""
+    names, joining = [*values], Joining([*values.values()])
+    joined, sound = joining.join([*values.values()]), dict[Any, Any]()
+    for x, owners in zip(joined, joining.owners, strict=True):
+        if len(owners) == 1:
+            sound[names[owners[0]]] = jnp.isfinite(x).all()
+        else:
+            sound[tuple(names[owner] for owner in owners)] = jnp.isfinite(x)
+    return dict(zip(names, joining.split([*map(_finite, joined)]), strict=True)), sound
 
 
 def _episode(state: Tree) -> Tree:
