@@ -8,10 +8,9 @@ import jax
 
 from ..utils.errors import MatineeError
 
-_FOR_CPUS = {
-    "xla_cpu_prefer_vector_width": 512,  # XLA stops at 256 bits unless told
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # or every update copies the weights
-}
+_FOR_CPUS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits unless told
+# Or every update copies the weights. Its own time grows faster than the arrays in a loop do.
+_FOR_FEW_LEAVES, _FEW_LEAVES = {"xla_cpu_copy_insertion_use_region_analysis": True}, 64
 # Seeds keep every core busy, so an order of work that suits further threads gains nothing.
 _FOR_BUSY_CORES = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _FOR_ONE_CALL = {"xla_backend_optimization_level": 1}  # compiles in half the time
@@ -27,11 +26,12 @@ _FOR_GPUS = {
 _FOR_EXACT_REPEATS = {"xla_gpu_deterministic_ops": True}
 
 
-def for_loops(platforms: set[str], has_seeds: bool) -> dict[str, Any]:
-    """For a program that is called again and again."""
+def for_loops(platforms: set[str], has_seeds: bool, leaves: int = 1) -> dict[str, Any]:
+    """For a program that is called again and again, on observations of this many `leaves`."""
     options: dict[str, Any] = {}
     if "cpu" in platforms:
         options |= _FOR_CPUS | (_FOR_BUSY_CORES if has_seeds else {})
+        options |= _FOR_FEW_LEAVES if leaves <= _FEW_LEAVES else {}
     return _usable(options | (_FOR_GPUS if "gpu" in platforms else {}))
 
 

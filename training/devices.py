@@ -11,7 +11,7 @@ from ..agents.settings import power_of_two_below
 from ..envs.lanes import CompiledLanes
 from ..utils.backend import on_accelerator
 from ..utils.errors import MatineeError
-from ..utils.specs import EnvSpec, has_images
+from ..utils.specs import EnvSpec, has_images, leaves
 from .placement import Placement
 from .runtime import lone_thread
 from .settings import RunSettings
@@ -75,7 +75,8 @@ def resolve(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs: int) -
     settings = dataclasses.replace(
         settings, steps=steps, num_envs=num_envs, devices=len(devices), log_every=log_every
     )
-    return agent, settings, Placement(devices, settings.seeds, settings.deterministic)
+    count = len(leaves(spec.observation))
+    return agent, settings, Placement(devices, settings.seeds, settings.deterministic, count)
 
 
 def _choose_devices(agent: Agent, spec: EnvSpec, settings: RunSettings, num_envs: int) -> list[Any]:

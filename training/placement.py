@@ -28,7 +28,11 @@ class Placement:
     """
 
     def __init__(
-        self, devices: Sequence[Any], seeds: int | None = None, deterministic: bool = False
+        self,
+        devices: Sequence[Any],
+        seeds: int | None = None,
+        deterministic: bool = False,
+        leaves: int = 1,
     ) -> None:
         self.devices, self.seeds = list(devices), seeds
         self.on_cpu = self.devices[0].platform == "cpu"
@@ -37,7 +41,7 @@ class Placement:
         self._mesh = Mesh(np.array(self.devices), "devices")
         platforms = {self.devices[0].platform, platform()}  # two, if a CPU rehearses for a GPU
         self.exact_options = compiler.for_exact_repeats(platforms) if deterministic else {}
-        self.loop_options = compiler.for_loops(platforms, bool(seeds)) | self.exact_options
+        self.loop_options = compiler.for_loops(platforms, bool(seeds), leaves) | self.exact_options
         self._one_call_options = compiler.for_one_call(platforms) | self.exact_options
 
     def run(self, function: Callable, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
