@@ -12,6 +12,7 @@ from ..networks.actor_critic import ActorCritic
 from ..utils.axes import Axis
 from ..utils.backend import unroll
 from ..utils.block import Block
+from ..utils.joining import Joining
 from ..utils.specs import Tree, has_images
 from ..utils.trees import select
 from .keys import lane_keys
@@ -49,6 +50,8 @@ def first_lanes(
     """As `start_lanes`, from keys [L] and a flag that may be traced."""
     state, observation, mask = env.reset(keys)
     state = select(stagger, env.staggered(state), state)
+    joining = Joining(observation, 1)
+    observation = joining.split(joining.join(observation), to_keep=True)
     memory = jnp.asarray(network.blank_inputs(len(keys))[2])
     so_far = jnp.zeros(len(keys)), jnp.zeros(len(keys), jnp.int32)
     return Lanes(state, observation, mask, memory, *so_far)
@@ -71,6 +74,7 @@ def collect(
     """
     steps = agent.rollout
     assert steps, UNRESOLVED
+    joining = Joining(lanes.observation, 1)
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         keys = jax.random.split(key, steps + 1)
@@ -78,6 +82,10 @@ def collect(
 
     def take_step(lanes: Lanes, random: tuple[jax.Array, jax.Array]) -> tuple[Lanes, tuple]:
         noise, keys = random
+        seen, lanes = (
+            lanes.observation,
+            lanes._replace(observation=joining.split(lanes.observation)),
+        )
         action, extras, memory = agent.act(
             state, lanes.observation, lanes.mask, lanes.memory, noise
         )
@@ -89,13 +97,13 @@ def collect(
         env_action = state.model.layout.to_environment(action)
         env_state, step = env.step(keys, lanes.state, env_action, batch_axis)
         row = Block(
-            observation=lanes.observation,
+            observation=seen,
             mask=lanes.mask,
             memory=lanes.memory,
             action=action,
             extras=extras,
             reward=step.reward,
-            next_observation=step.next_observation,
+            next_observation=joining.join(step.next_observation),
             next_mask=step.next_mask,
             discount=step.discount,
             cut=step.ended,
@@ -109,7 +117,7 @@ def collect(
         finished = step.ended & step.valid & ~(had_head_start & (step.discount > 0))
         lanes = Lanes(
             env_state,
-            step.observation,
+            joining.join(step.observation),
             step.mask,
             jnp.where(step.ended[:, None], 0, memory),
             jnp.where(step.ended, 0, earned),
@@ -119,5 +127,8 @@ def collect(
 
     random = jax.vmap(draw, out_axes=1)(lane_keys(key, len(lanes.memory), axis))
     turns = unroll(8) if env.is_light and not has_images(env.spec) else 1
+    lanes = lanes._replace(observation=joining.join(lanes.observation))
     lanes, (block, report) = jax.lax.scan(take_step, lanes, random, unroll=turns)
-    return lanes, block, report
+    now, then = map(joining.split, (block.observation, block.next_observation))
+    block = block._replace(observation=now, next_observation=then)
+    return lanes._replace(observation=joining.split(lanes.observation, to_keep=True)), block, report

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..agents.agent import Agent, State
 from ..utils.actions import Action
+from ..utils.joining import Joining
 from ..utils.specs import Tree, has_images
 from ..utils.trees import count_bytes, merge_axes
 from .keys import COLLECT, key_for, lane_keys
@@ -53,7 +54,9 @@ class HostActor:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[bool(seeds) :], x.dtype), weights)
         noise = jax.eval_shape(lambda s: agent.noise(s, jax.random.key(0), lanes), one[0])
         example = Inputs(*network.blank_inputs(lanes), noise)
-        leaves, self._inputs = jax.tree.flatten(example)
+        self._joining = Joining(example.observation, 1)
+        joined = jax.eval_shape(self._joining.join, example.observation)
+        leaves, self._inputs = jax.tree.flatten(example._replace(observation=joined))
         # Images travel as they are: widening them to words would cost more than a further array.
         self._loose = {i: x for i, x in enumerate(leaves) if x.dtype == np.uint8}
         self._in = Packing([x for i, x in enumerate(leaves) if i not in self._loose])
@@ -97,7 +100,8 @@ class HostActor:
         leaves = list(packed)
         for index, image in zip(self._loose, images, strict=True):
             leaves.insert(index, image)
-        return jax.tree.unflatten(self._inputs, leaves)
+        inputs = jax.tree.unflatten(self._inputs, leaves)
+        return inputs._replace(observation=self._joining.split(inputs.observation))
 
     def _act_one(self, weights: tuple[State, dict], inputs: Inputs) -> Outputs:
         state, settings = weights
