@@ -90,7 +90,8 @@ def _disagreements(
 
 def _examples(policy: Policy, masked: bool) -> Inputs:
     """Observations like those of training, as far as the spec and the statistics tell."""
-    random, statistics = np.random.default_rng(0), policy.model.statistics
+    random, model = np.random.default_rng(0), policy.model
+    mean, std, gains = jax.device_get((model.statistics.mean, model.statistics.std, model.gains))
 
     def draw(path: str, leaf: Leaf) -> np.ndarray:
         shape = (_ROWS, *leaf.shape)
@@ -98,13 +99,13 @@ def _examples(policy: Policy, masked: bool) -> Inputs:
             sizes, start = (flat(leaf, field).reshape(leaf.shape) for field in ("sizes", "start"))
             x = start + random.integers(sizes, size=shape)
         elif isinstance(leaf, Image):
-            x = random.uniform(0, leaf.scale, shape)
+            x = random.uniform(0, leaf.scale / np.max(gains.get(path, 1)), shape)
         elif isinstance(leaf, Entities):
             counts = np.linspace(leaf.shape[0], 0, _ROWS).round()[:, None, None]
             x = random.normal(size=shape) * (np.arange(leaf.shape[0])[:, None] < counts)
+            x = x / gains.get(path, 1)
         else:
-            spread = np.sqrt(statistics.variance.get(path, 1))
-            x = statistics.mean.get(path, 0) + spread * random.normal(size=shape)
+            x = mean.get(path, 0) + std.get(path, 1) * random.normal(size=shape)
             x = x.clip(*(flat(leaf, field).reshape(leaf.shape) for field in ("low", "high")))
         if np.dtype(leaf.dtype).kind != "f":
             x = x.round().astype(np.int64).astype(leaf.dtype)

@@ -1,6 +1,6 @@
 """The training loop, with its collectors, checkpoints, logs and evaluation."""
 
-import lazy_loader
+from ..utils.lazy import attach
 
 # The names are listed in __init__.pyi and imported on first use, which keeps start-up fast.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = attach(__name__, __file__)

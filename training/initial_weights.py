@@ -1,5 +1,6 @@
 """`init_from`: another run's weights, in a network that computes what they were trained for."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..utils.errors import MatineeError
 from .checkpoints import read_meta, read_part
 from .config import code_in, describe_agent, same_code
 from .loading import find_checkpoint
+from .migrations import agent_as_run
 
 _INHERITED = "hidden", "activation", "layer_norm", "initial_std"
 # Weights of the same shapes mean something else if one of these differs.
@@ -20,7 +22,9 @@ _MEANINGFUL = (
 
 def with_network_of(source: Path, agent: Agent) -> Agent:
     """`agent` with the source's values for the network's settings that it leaves open."""
-    theirs = read_meta(find_checkpoint(source))["agent"]
+    theirs = agent_as_run(read_meta(find_checkpoint(source))["agent"])
+    if agent.normalize_observations and not theirs["rescale_observations"]:
+        agent = dataclasses.replace(agent, rescale_observations=False)  # as its statistics are
     names = [*_INHERITED, *(["critic_hidden"] if agent.hidden is None else [])]
     taken = [name for name in names if name in theirs and hasattr(agent, name)]
     return agent.with_defaults(**{x: theirs[x] for x in taken if not code_in(theirs[x])})

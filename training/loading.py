@@ -14,7 +14,7 @@ from ..utils.specs import EnvSpec
 from .checkpoints import read_meta, read_part
 from .config import build_agent
 from .folder import BEST, CHECKPOINTS, read_config, seed_folder, seed_folders
-from .migrations import within_limits
+from .migrations import agent_as_run
 from .shelf import Damaged, is_checkpoint, reading, saved_steps
 
 
@@ -29,7 +29,7 @@ def load(folder: Place, agent: Any = None, *, best: bool = False) -> Policy:
         with reading(checkpoint):
             meta = read_meta(checkpoint)
             settings, spec = meta["agent"], EnvSpec.from_json(meta["spec"])
-        agent = build_agent(within_limits(settings), agent, to_learn=False)
+        agent = build_agent(agent_as_run(settings), agent, to_learn=False)
         like = jax.eval_shape(lambda: agent.init_model(spec, jax.random.key(0)))
         return Policy(read_part(checkpoint, "model", like))
     except Damaged as damage:

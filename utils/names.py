@@ -23,7 +23,6 @@ _SYNONYMS = {
     "minibatches": "num_minibatches n_minibatches nminibatches",
     "gae_lambda": "lambda lambd lam gae",
     "clip": "clip_range clip_coef clip_param clip_ratio clip_eps clipping_epsilon epsilon eps",
-    "value_clip": "clip_vloss clip_range_vf vf_clip_param",
     "entropy": "ent_coef entropy_coef entropy_coeff entropy_cost beta",
     "value_weight": "vf_coef vf_loss_coeff value_coef",
     "normalize_advantages": "norm_adv",

@@ -42,7 +42,6 @@ class Batch(NamedTuple):
     target: jax.Array  # for the critic, on its own scale
     weight: jax.Array
     noise: jax.Array | None = None  # with `squash`: what the action was drawn with
-    value: jax.Array | None = None  # with `value_clip`: the critic's output before this phase
 
 
 class SearchingState(State):
@@ -173,7 +172,6 @@ class PPO(PPOSettings, Agent):
             block.reward, discount, block.cut, block.valid, value, next_value, self.gae_lambda
         )
         target = value + advantage
-        old_output = returns.normalize(value) if self.value_clip else None
         if self.normalize_returns:
             returns = returns.update(target, block.valid, axis)
         if self.normalize_advantages:
@@ -194,7 +192,6 @@ class PPO(PPOSettings, Agent):
             target=returns.normalize(target),
             weight=weight * self.minibatches,
             noise=block.extras.get("noise"),
-            value=old_output,
         )
         sequences = as_sequences(rows, min(self._length, len(weight)), self.minibatches)
         deal_key, dropout_key = jax.random.split(key)
@@ -244,7 +241,7 @@ class PPO(PPOSettings, Agent):
             entropy = entropy.at[..., :dimensions].divide(dimensions)
 
         policy_loss, policy_metrics = self.policy_loss(log_ratio, batch.advantage, progress)
-        value_loss, value_metrics = self._critic_loss(model.value(critic), batch, progress)
+        value_loss, value_metrics = self.value_loss(model.value(critic), batch.target)
         entropy_loss, entropy_metrics = self.entropy_loss(entropy.sum(-1), progress)
         metrics = {
             "policy_loss": policy_loss,
@@ -294,16 +291,6 @@ class PPO(PPOSettings, Agent):
             )
         state = state.replace(model=replace(state.model, returns=returns))
         return state, block._replace(reward=block.reward / unit, extras=extras)
-
-    def _critic_loss(
-        self, value: jax.Array, batch: Batch, progress: Any
-    ) -> tuple[jax.Array, Metrics]:
-        loss, metrics = self.value_loss(value, batch.target)
-        if batch.value is not None:
-            clip = _towards(self.clip, self.final_clip, progress)
-            near = batch.value + jnp.clip(value - batch.value, -clip, clip)
-            loss = jnp.maximum(loss, self.value_loss(near, batch.target)[0])
-        return loss, metrics
 
     @property
     def _length(self) -> int:

@@ -32,8 +32,6 @@ class PPOSettings(AgentSettings):
     """Move `entropy` linearly to this by the end of the run."""
     value_weight: Annotated[NonNegative, SWEEPABLE] = 0.5
     """The weight of the critic's squared error."""
-    value_clip: bool = False
-    """As ML-Agents: a value that has moved by more than `clip` in a learning phase stops paying."""
     target_kl: Annotated[Positive | None, SWEEPABLE] = None
     """End a learning phase early once a minibatch's KL estimate exceeds this."""
     normalize_advantages: bool = True

@@ -44,6 +44,8 @@ def make_agent(behavior: Behavior, spec: EnvSpec) -> "agents.Agent":
         "goal_conditioning": network.goal_conditioning_type,
         "normalize_observations": network.normalize,
         "observation_limit": 5.0,
+        "rescale_observations": False,
+        "rescale_rewards": False,
     }
     if memory := network.memory:
         shared.update(
@@ -73,8 +75,6 @@ def _ppo(own: PPOHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
         entropy=own.beta,
         final_entropy=end(own.beta_schedule, _FINAL_BETA),
         value_weight=0.5,
-        # ML-Agents 1.1.0 clips around the returns themselves, which never changes its loss.
-        value_clip=False,
         target_kl=None,
         normalize_advantages=True,
         normalize_returns=False,

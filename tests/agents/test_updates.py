@@ -15,7 +15,7 @@ from loops import Loop
 
 from matinee.agents import PPO, SAC, Agent
 from matinee.agents.agent import Loss
-from matinee.agents.ppo.agent import Batch, _values
+from matinee.agents.ppo.agent import _values
 from matinee.agents.sac.expectation import expected_q
 from matinee.networks import MLP
 from matinee.networks.distributions import draw_noise, one_hot
@@ -54,22 +54,9 @@ def test_the_clipped_loss_on_worked_values():
     assert metrics["clip_fraction"].all()
 
 
-def test_the_clipped_value_loss_on_worked_values():
-    agent = PPO(value_clip=True, clip=0.3, final_clip=0.1)
-    batch = Batch(*[None] * 9)._replace(value=np.ones(4), target=np.float32([2, 2, 0, 1.3]))
-
-    def loss(value):
-        return agent._critic_loss(value, batch, progress=0.5)[0]
-
-    value = jnp.float32([1.1, 1.5, 1.5, 0.5])
-    np.testing.assert_allclose(loss(value), [0.9**2, 0.8**2, 1.5**2, 0.8**2], rtol=1e-5)
-    slopes = jax.grad(lambda value: loss(value).sum())(value)
-    np.testing.assert_allclose(slopes, [-1.8, 0, 3, -1.6], rtol=1e-5)
-
-
 def test_a_stored_value_keeps_its_meaning_when_the_statistics_move():
     sizes = {"hidden": (), "memory_size": 2, "rollout": 4, "epochs": 1, "minibatches": 1}
-    loop = Loop(PPO(memory="gru", value_clip=True, **sizes), Counter(), num_envs=1)
+    loop = Loop(PPO(memory="gru", **sizes), Counter(), num_envs=1)
     state, block = first_block(loop)
     returns = RunningStatistics.init(0.0).update(jnp.float32([30, 70]))
     later = state.replace(model=dataclasses.replace(state.model, returns=returns))

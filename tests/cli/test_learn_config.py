@@ -78,7 +78,7 @@ behaviors:
         "memory_size": 16,
         "sequence": 64,
         "goal_conditioning": "none",
-        "value_clip": False,
+        "rescale_rewards": False,
         "action_scale": 1 / 3,
         "initial_std": 1,
         "per_dimension": True,

@@ -3,10 +3,11 @@
 import json
 import shutil
 
+import chex
 import numpy as np
 import pytest
 from make_stored_runs import stored_run
-from run_toys import AGENTS, actions, resume
+from run_toys import AGENTS, actions, resume, train
 
 import matinee
 from matinee.training.checkpoints import FORMAT, read_meta
@@ -28,3 +29,10 @@ def test_a_stored_run_loads_acts_as_recorded_and_resumes(agent, number, tmp_path
     # What format 1 did not have stays off in its runs.
     config = read_config(folder)
     assert config["stagger"] == config.get("search_std", number > 1) == (number > 1)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_a_new_run_starts_from_the_weights_of_the_first_format():
+    source = stored_run("sac", 1)
+    run = train(None, "sac", steps=32, init_from=source)  # all warm-up
+    chex.assert_trees_all_equal(run.policy.model.params, matinee.load(source).model.params)
