@@ -80,7 +80,12 @@ def test_bfloat16_weights_leave_the_state_in_float32(kind):
 
 @pytest.mark.parametrize(
     ("kind", "size", "message"),
-    [("rnn", 8, "gru, lstm"), ("lstm", 7, "even"), ("gru", 0, "positive")],
+    [
+        ("tape", 8, "gru, lstm"),
+        ("rnn", 8, "mean 'lstm'"),
+        ("lstm", 7, "even"),
+        ("gru", 0, "positive"),
+    ],
 )
 def test_mistakes_are_explained(kind, size, message):
     with pytest.raises(MatineeError, match=message):

@@ -220,8 +220,7 @@ def test_arguments_are_merged_key_by_key_at_every_depth(old, new):
 
 def test_format_1_is_still_evaluated_with_its_eval_env_args_alone():
     stored = {"env": "Toy-v0", "env_args": {"a": 1}, "eval_env": None, "eval_env_args": {"b": 2}}
-    settings = {name: x for name, x in as_run(stored).items() if name != "env"}
-    assert RunSettings(**settings).for_eval_env["env_args"] == {"b": 2}
+    assert build_run(as_run(stored))[2].for_eval_env["env_args"] == {"b": 2}
 
 
 def test_format_1s_numbers_for_no_limit_still_open():
