@@ -120,7 +120,10 @@ class CategoricalHead(CriticHead):
         logits, excess, terms = jnp.split(outputs, [self.bins, self.bins + 1], axis=-1)
         advantage = (terms if options is None else terms * options).sum(-1, keepdims=True)
         centres = np.linspace(-self.limit, self.limit, self.bins, dtype=np.float32)
-        value = (jax.nn.softmax(logits) * centres).sum(-1, keepdims=True) + excess + advantage
+        # On a CPU, a sum over the softmax itself takes a sixth of SAC's whole update.
+        weights = jnp.exp(logits - stop_gradient(logits.max(-1, keepdims=True)))
+        mean = jnp.dot(weights, centres, precision="highest") / weights.sum(-1)
+        value = mean[..., None] + excess + advantage
         return jnp.concatenate([value, excess, advantage, logits], axis=-1)
 
     def mean(self, prediction: jax.Array) -> jax.Array:
