@@ -124,11 +124,15 @@ class Replay(struct.PyTreeNode):
     def future(self, places: Places, key: jax.Array, horizon: int) -> Block:
         """For each place, a row [B, ...] of the same episode: itself or a later one, uniformly.
 
-        It looks at `horizon` rows at most, the place's own included.
+        It looks at `horizon` rows at most, the place's own included. The row is invalid if a final
+        observation of its episode may have been overwritten.
         """
         goes_on = ~self.read(places, horizon).cut[:-1]
         steps = jax.random.randint(key, places.age.shape, 0, 1 + goes_on.cumprod(0).sum(0))
-        return take(self.read(Places(places.lane, places.age - steps)), 0)
+        later = take(self.read(Places(places.lane, places.age - steps)), 0)
+        place = (self.head[places.lane] - 1 - places.age) % self.final_number.shape[1]
+        number = self.final_number[places.lane, place]
+        return later._replace(valid=later.valid & ~self._is_overwritten(places.lane, number))
 
     def read(self, places: Places, length: int = 1, before: int = 0) -> Block:
         """Windows [before + length, B, ...] of consecutive rows, with row `before` at `places`.
@@ -148,7 +152,7 @@ class Replay(struct.PyTreeNode):
         has_final = self._has_final(rows)
         following = read((self.rows.observation, self.rows.mask), (place + 1) % count)
         successors = select(has_final, read(self.finals, number % self._final_slots), following)
-        overwritten = has_final & (self.finals_written[lane] - number >= self._final_slots)
+        overwritten = has_final & self._is_overwritten(lane, number)
         if self.keeps_terminal:  # losing only the terminations would bias the values
             overwritten &= rows.discount > 0
         valid = rows.valid & (age >= 0) & (age < self.size[lane]) & ~overwritten
@@ -160,6 +164,9 @@ class Replay(struct.PyTreeNode):
     @property
     def _final_slots(self) -> int:
         return self.finals[1].shape[1]
+
+    def _is_overwritten(self, lane: jax.Array, final_number: jax.Array) -> jax.Array:
+        return self.finals_written[lane] - final_number >= self._final_slots
 
     def _has_final(self, rows: Block) -> jax.Array:
         ends = rows.cut & rows.valid

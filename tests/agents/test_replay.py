@@ -75,6 +75,18 @@ def test_a_row_whose_final_observation_is_gone_is_not_learned_from(monkeypatch):
     assert drawn == {(a, b) for a, b in pairs(rows) if b > 0 or a > 24}
 
 
+def test_no_future_is_drawn_from_an_episode_whose_terminal_observation_is_gone(monkeypatch):
+    monkeypatch.setattr(replay_module, "_FINAL_BYTES", 0)
+    ends = np.arange(32)[:, None] % 2 == 1
+    rows = history(ends, discount=~ends)
+    replay = empty(rows, 32, 1).replace(keeps_terminal=True)
+    for t in range(32):
+        replay = insert(replay, part(rows, slice(t, t + 1)))
+    one, other = jax.random.split(jax.random.key(0))
+    later = jax.jit(lambda x: x.future(x.draw(one, 1000), other, horizon=2))(replay)
+    assert pairs(jax.device_get(later)) == pairs(part(rows, slice(25, None)))
+
+
 def test_an_interruption_makes_no_false_pair():
     before, after = history(np.zeros((3, 1), bool)), history(np.zeros((3, 1), bool))
     after = after._replace(observation=after.observation + 50, next_observation=after.reward + 51)
