@@ -207,3 +207,14 @@ class Hybrid:
     def _best(self, scores: jax.Array) -> jax.Array:
         best = per_branch(lambda x: x.argmax(-1, keepdims=True), scores, self.layout.branches)
         return best.astype(jnp.int32)
+
+
+def effective(layout: ActionLayout, action: Action) -> tuple[jax.Array, jax.Array]:
+    """What the environment makes of an action: it is clipped, and unused arguments are 0.
+
+    Returns the continuous values [..., dimensions], and the one-hot codes [..., options].
+    """
+    options = one_hot(action.discrete, layout.branches)
+    used_dimensions, used_branches = layout.usage(options)
+    clipped = jnp.where(layout.bounded, action.continuous.clip(-1, 1), action.continuous)
+    return clipped * used_dimensions, options * spread(used_branches, layout.branches)

@@ -10,7 +10,7 @@ import numpy as np
 from annotated_types import Interval
 from jax.typing import ArrayLike
 
-from ...networks.distributions import draw_noise
+from ...networks.distributions import draw_noise, effective
 from ...utils.axes import Axis, device_count, own_part, shares
 from ...utils.backend import apply_if
 from ...utils.block import Block
@@ -24,7 +24,7 @@ from ..replay import Places, Replay
 from ..settings import AgentSettings
 from ..task import Task
 from .imitation import Imitation
-from .learned_reward import adam, effective
+from .learned_reward import adam
 
 _MOST_UPDATES = 32
 _USUAL_SHARE = 0.25

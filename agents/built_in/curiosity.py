@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ...networks.actor_critic import Features
-from ...networks.distributions import per_branch
+from ...networks.distributions import effective, per_branch
 from ...utils.actions import Action, ActionLayout
 from ...utils.backend.layers import dense
 from ...utils.block import Block
@@ -19,7 +19,7 @@ from ...utils.trees import merge_axes
 from ..descent import Loss, Weights
 from ..model import Model
 from .bonus import Bonus
-from .learned_reward import Body, effective, layers, weights_of
+from .learned_reward import Body, layers, weights_of
 
 _FORWARD_WEIGHT, _INVERSE_WEIGHT = 2.0, 8.0
 

@@ -11,6 +11,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from ...networks.actor_critic import Features
+from ...networks.distributions import effective
 from ...utils.backend.layers import dense
 from ...utils.block import Block
 from ...utils.settings import NonNegative
@@ -21,7 +22,7 @@ from ..parts import Stream
 from ..settings import AgentSettings
 from ..task import Task
 from .imitation import Imitation
-from .learned_reward import LearnedReward, effective, layers, weights_of
+from .learned_reward import LearnedReward, layers, weights_of
 from .random_shift import RandomShift
 
 _SUREST = 16.0  # the largest logit that a reward follows

@@ -6,15 +6,12 @@ from typing import Annotated, Any, Self
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from annotated_types import MinLen
 
-from ...networks.distributions import one_hot, spread
 from ...networks.mlp import MLP
 from ...networks.observation import ObservationEncoder, takes_width
-from ...utils.actions import Action, ActionLayout
 from ...utils.axes import Axis
 from ...utils.block import Block
 from ...utils.errors import MatineeError
@@ -119,14 +116,3 @@ def weights_of(variables: Any, part: Part) -> Tree:
             "part does not update. Use LayerNorm in place of BatchNorm."
         )
     return dict(variables)
-
-
-def effective(layout: ActionLayout, action: Action) -> tuple[jax.Array, jax.Array]:
-    """What the environment makes of an action: it is clipped, and unused arguments are 0.
-
-    Returns the continuous values [..., dimensions], and the one-hot codes [..., options].
-    """
-    options = one_hot(action.discrete, layout.branches)
-    used_dimensions, used_branches = layout.usage(options)
-    clipped = jnp.where(layout.bounded, action.continuous.clip(-1, 1), action.continuous)
-    return clipped * used_dimensions, options * spread(used_branches, layout.branches)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ...networks.distributions import effective
 from ...networks.group import GroupCritic
 from ...networks.observation import ObservationEncoder
 from ...utils.actions import Action
@@ -127,10 +128,7 @@ def _network(model: Model) -> _Network:
 
 
 def _inputs(model: Model, members: Members, action: Action | None) -> tuple[Members, Any, Tree]:
-    """An action is its continuous values, as far as they reach the game, and one-hot codes."""
-    members, layout = members._replace(observation=model.prepare(members.observation)), model.layout
+    members = members._replace(observation=model.prepare(members.observation))
     if action is None:
         return members, None, model.gains
-    continuous = jnp.where(layout.bounded, jnp.clip(action.continuous, -1, 1), action.continuous)
-    codes = [jax.nn.one_hot(action.discrete[..., n], x) for n, x in enumerate(layout.branches)]
-    return members, jnp.concatenate([continuous, *codes], axis=-1), model.gains
+    return members, jnp.concatenate(effective(model.layout, action), axis=-1), model.gains
