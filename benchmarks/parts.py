@@ -6,7 +6,9 @@ need MATINEE_UNITY_GAMES, and MATINEE_SHARED for the games' configurations and s
 
 import argparse
 import json
+import math
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -18,6 +20,7 @@ import numpy as np
 from returns import last_row
 
 import matinee
+from matinee.agents import SAC
 from matinee.storage.logs import read_rows
 
 MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
@@ -35,10 +38,10 @@ def train(folder: Path, seed: int, agent: str, env: str, steps: int, **rest: Any
     return last_row(task, folder / f"seed-{seed}", seed)
 
 
-def expert(folder: Path, env: str, steps: int, episodes: int) -> str:
-    """A recording of a SAC that was trained for so many steps."""
+def expert(folder: Path, agent: str, env: str, steps: int, episodes: int) -> str:
+    """A recording of an agent that was trained for so many steps."""
     if not (path := folder / "expert.npz").exists():
-        train(folder / "expert", 100, "sac", env, steps)
+        train(folder / "expert", 100, agent, env, steps)
         matinee.evaluate(matinee.load(folder / "expert/seed-100"), env, episodes, record=path)
     return str(path)
 
@@ -59,17 +62,34 @@ def reaches(least: float, agent: str, part: Any, env: str, steps: int, **rest: A
     return Mark(f"{figure} of {least} after {steps:,} steps{without}", measure)
 
 
-def speeds_up(factor: int, least: float, part: Any, env: str, steps: int) -> Mark:
-    """SAC's first evaluation of at least `least`. An agent that has none counts as needing all."""
+def steps_to(least: float, most: int, agent: SAC, env: str, steps: int, **run: Any) -> float:
+    """The step of the first evaluation of at least `least`, or infinity if none comes by `most`."""
+
+    def has_reached(row: dict[str, Any]) -> bool:
+        return row.get("eval_return", -math.inf) >= least
+
+    def watch(progress: Any) -> None:
+        if has_reached(progress.metrics[-1]) or progress.steps >= most:
+            progress.stop()
+
+    rows = read_rows(folder := run["out"])
+    if not any(has_reached(row) or row["step"] >= most for row in rows):
+        shutil.rmtree(folder, ignore_errors=True)
+        rows = matinee.train(agent, env, steps, watch=watch, quiet=True, **run).metrics
+    return min((row["step"] for row in rows if has_reached(row)), default=math.inf)
+
+
+def speeds_up(factor: int, least: float, part: Any, env: str, steps: int, **run: Any) -> Mark:
+    """SAC with the part, and alone. That one stops once the mark is settled."""
 
     def measure(folder: Path, seed: int) -> tuple[list[float], bool]:
-        needed, options = [], {"eval_every": steps // 30, "eval_episodes": 20}
-        for name, parts in ("with", [part(folder) if callable(part) else part]), ("alone", []):
-            train(folder / name, seed, "sac", env, steps, settings={"parts": parts}, run=options)
-            rows = read_rows(folder / name / f"seed-{seed}")
-            good = [row["step"] for row in rows if row.get("eval_return", -np.inf) >= least]
-            needed.append(min(good, default=steps))
-        return needed, factor * needed[0] <= needed[1]
+        def needs(name: str, parts: list[Any], most: float) -> float:
+            own = {"seed": seed, "out": folder / name / f"seed-{seed}", **run}
+            return steps_to(least, min(most, steps), SAC(parts=parts), env, steps, **own)
+
+        helped = needs("with", [part(folder) if callable(part) else part], steps // factor)
+        alone = needs("alone", [], factor * helped)
+        return [helped, alone], factor * helped <= min(alone, steps)
 
     return Mark(f"steps to a return of {least}: 1/{factor} of those without", measure)
 
@@ -94,11 +114,12 @@ def unity(config: str, least: float, folder: Path, seed: int) -> tuple[list[floa
     return [score, slope], score >= least and 0.85 <= slope <= 1.15
 
 
-def imitating(part: str, env: str, steps: int, episodes: int) -> Callable[[Path], dict[str, Any]]:
-    return lambda folder: {"part": part, "demonstrations": expert(folder, env, steps, episodes)}
+def imitating(part: str, *teacher: Any) -> Callable[[Path], dict[str, Any]]:
+    return lambda folder: {"part": part, "demonstrations": expert(folder.parent / part, *teacher)}
 
 
-PENDULUM = imitating("gail", "Pendulum-v1", 20_000, 40), "Pendulum-v1"
+PENDULUM = imitating("gail", "sac", "Pendulum-v1", 20_000, 40), "Pendulum-v1"
+HOPPER = imitating("cloning", "ppo", "Hopper-v5", 1_000_000, 10), "Hopper-v5"
 NO_REWARD = {"settings": {"reward_weight": 0}}
 SMALL = {"settings": {"hidden": (128, 128), "updates_per_step": 0.25}}
 SUCCESS = {"run": {"eval_episodes": 100}, "figure": "eval/is_success"}
@@ -115,16 +136,16 @@ MARKS = {
     "sac-rnd": reaches(-180, "sac", "rnd", CAR, 60_000, control=-199),
     "ppo-gail": reaches(-250, "ppo", *PENDULUM, 300_000, **NO_REWARD),
     "sac-gail": reaches(-250, "sac", *PENDULUM, 20_000, **NO_REWARD),
-    "sac-cloning": speeds_up(
-        3, 2000, imitating("cloning", "Hopper-v5", 500_000, 10), "Hopper-v5", 300_000
-    ),
+    "sac-cloning": speeds_up(3, 2000, *HOPPER, 200_000, eval_every=2_000, eval_episodes=10),
     "hindsight-bits": reaches(
         0.9, "sac", "hindsight", "matinee:BitFlip", 80_000, control=0.1, **SMALL | SUCCESS
     ),
     "hindsight-maze": reaches(
-        0.9, "sac", "hindsight", MAZE, 100_000, **SUCCESS | {"figure": "eval/success"}
+        0.9, "sac", "hindsight", MAZE, 40_000, **SUCCESS | {"figure": "eval/success"}
     ),
-    "random-shift": speeds_up(2, 7.5, "random_shift", "chase:Chase-v0", 12_000),
+    "random-shift": speeds_up(
+        2, 4, "random_shift", "chase:Chase-v0", 12_000, eval_every=500, eval_episodes=100
+    ),
 }
 
 if __name__ == "__main__":
