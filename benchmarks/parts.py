@@ -80,7 +80,7 @@ def steps_to(least: float, most: int, agent: SAC, env: str, steps: int, **run: A
 
 
 def speeds_up(factor: int, least: float, part: Any, env: str, steps: int, **run: Any) -> Mark:
-    """SAC with the part, and alone. That one stops once the mark is settled."""
+    """SAC with the part, and alone. If that one never gets there, it counts as needing all."""
 
     def measure(folder: Path, seed: int) -> tuple[list[float], bool]:
         def needs(name: str, parts: list[Any], most: float) -> float:
@@ -88,7 +88,7 @@ def speeds_up(factor: int, least: float, part: Any, env: str, steps: int, **run:
             return steps_to(least, min(most, steps), SAC(parts=parts), env, steps, **own)
 
         helped = needs("with", [part(folder) if callable(part) else part], steps // factor)
-        alone = needs("alone", [], factor * helped)
+        alone = needs("alone", [], steps)
         return [helped, alone], factor * helped <= min(alone, steps)
 
     return Mark(f"steps to a return of {least}: 1/{factor} of those without", measure)
@@ -123,7 +123,7 @@ HOPPER = imitating("cloning", "ppo", "Hopper-v5", 1_000_000, 10), "Hopper-v5"
 NO_REWARD = {"settings": {"reward_weight": 0}}
 SMALL = {"settings": {"hidden": (128, 128), "updates_per_step": 0.25}}
 SUCCESS = {"run": {"eval_episodes": 100}, "figure": "eval/is_success"}
-CAR = "MountainCar-v0"
+CAR, CONTINUOUS_CAR = "MountainCar-v0", "MountainCarContinuous-v0"
 MARKS = {
     **{
         name: Mark("a score of 0.9", partial(unity, name, 0.9))
@@ -132,11 +132,11 @@ MARKS = {
     "Balance_bc": Mark("a score of 90, slope 0.85 to 1.15", partial(unity, "Balance_bc", 90)),
     "ppo-curiosity": reaches(-199, "ppo", "curiosity", CAR, 200_000),
     "ppo-rnd": reaches(-199, "ppo", "rnd", CAR, 200_000),
-    "sac-curiosity": reaches(-180, "sac", "curiosity", CAR, 60_000, control=-199),
-    "sac-rnd": reaches(-180, "sac", "rnd", CAR, 60_000, control=-199),
+    "sac-curiosity": reaches(85, "sac", "curiosity", CONTINUOUS_CAR, 15_000, control=1),
+    "sac-rnd": reaches(85, "sac", "rnd", CONTINUOUS_CAR, 15_000, control=1),
     "ppo-gail": reaches(-250, "ppo", *PENDULUM, 300_000, **NO_REWARD),
     "sac-gail": reaches(-250, "sac", *PENDULUM, 20_000, **NO_REWARD),
-    "sac-cloning": speeds_up(3, 2000, *HOPPER, 200_000, eval_every=2_000, eval_episodes=10),
+    "sac-cloning": speeds_up(3, 2000, *HOPPER, 100_000, eval_every=1_000, eval_episodes=10),
     "hindsight-bits": reaches(
         0.9, "sac", "hindsight", "matinee:BitFlip", 80_000, control=0.1, **SMALL | SUCCESS
     ),

@@ -10,6 +10,7 @@ import numpy as np
 from annotated_types import Interval
 from jax.typing import ArrayLike
 
+from ...networks.actor_critic import Features
 from ...networks.distributions import draw_noise, effective
 from ...utils.axes import Axis, device_count, own_part, shares
 from ...utils.backend import apply_if
@@ -27,25 +28,28 @@ from .imitation import Imitation
 from .learned_reward import adam
 
 _MOST_UPDATES = 32
-_USUAL_SHARE = 0.25
+_USUAL_SHARE, _USUAL_WEIGHT, _USUAL_RATE = 0.25, 5.0, 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cloning(Imitation):
     """Trains the actor to act as the demonstrations do, less and less as the run goes on.
 
-    After each learning phase, an Adam of its own lowers mean((a - a_expert)^2) over the continuous
-    dimensions plus mean(-log p(expert's option)) over the branches. With SAC, demonstrations also
-    make up a share of each batch, so that the critics learn what they earned.
+    The loss is mean((a - a_expert)^2) over the continuous dimensions plus mean(-log p(expert's
+    option)) over the branches. With PPO, an Adam of its own lowers it after each learning phase.
+    With SAC it joins the agent's loss, and demonstrations make up a share of each batch, so that
+    the critics learn what they earned.
 
     Example:
         agent = SAC(parts=[Cloning(demonstrations="expert")])
     """
 
-    learning_rate: NonNegative = 1e-3
-    """The first step size of its Adam. With 0, SAC only gets the demonstrations in its batches."""
+    weight: Open[NonNegative] = OPEN
+    """The first weight of its loss in the agent's own; by default 5 with SAC."""
+    learning_rate: Open[NonNegative] = OPEN
+    """In place of a weight: the first step size of its own Adam; by default 0.001 with PPO."""
     until: Positive | None = 0.5
-    """The share of the run over which that rate falls linearly to 0. With none, it stays."""
+    """The share of the run over which either falls linearly to 0. With none, it stays."""
     batch: Rows = 128
     """Demonstrated steps per gradient step; at most as many as there are."""
     epochs: Size | None = None
@@ -62,14 +66,27 @@ class Cloning(Imitation):
         super().__post_init__()
         if self.epoch_size and not self.epochs:
             raise MatineeError("Cloning's epoch_size would be ignored. Give epochs too.")
+        if self.weight and self.learning_rate:
+            raise MatineeError("Give Cloning a weight or a learning_rate, not both.")
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self.weight)
 
     def prepare(self, task: Task, agent: AgentSettings) -> Self:
         usual = _USUAL_SHARE if agent.has_replay else 0.0
         share = usual if self.replay_share is None else self.replay_share
         if share and not agent.has_replay:
             raise MatineeError("Cloning's replay_share needs replay. Use SAC, or leave it out.")
-        if not (share or self.learning_rate):
+        weight, rate = self.weight or 0.0, self.learning_rate or 0.0
+        if self.weight is None and self.learning_rate is None:
+            # No temperature can outweigh a separate Adam, so SAC's would rise without end if the
+            # demonstrations left too little entropy, as actions at the bounds do.
+            weight, rate = (_USUAL_WEIGHT, 0.0) if agent.has_replay else (0.0, _USUAL_RATE)
+        if not (share or weight or rate):
             raise MatineeError("Cloning would do nothing. Give it a learning_rate above 0.")
+        if self.epochs and not rate:
+            raise MatineeError("Cloning's epochs would be ignored. Give a learning_rate too.")
         if share and (wanted := [name for part in agent.parts for name in part.info()]):
             raise MatineeError(
                 f"A part needs the info {wanted[0]!r}, which demonstrations do not hold, so they "
@@ -78,10 +95,11 @@ class Cloning(Imitation):
         part, length = super().prepare(task, agent), agent.sequence if agent.memory else 1
         expert = part.held("expert")
         held = {"expert": expert, "length": length, "ages": _sequence_ages(expert, length)}
-        return replace(part, replay_share=share).holding(**held)
+        return replace(part, replay_share=share, weight=weight, learning_rate=rate).holding(**held)
 
     def init(self, model: Model, key: jax.Array) -> Weights:
-        return Weights(optimizer=adam(0.0).init(model.side_params("actor")))
+        actor = model.side_params("actor")
+        return Weights(optimizer=adam(0.0).init(actor)) if self.learning_rate else Weights()
 
     def resample(self, windows: Block, replay: Replay, places: Places, key: jax.Array) -> Block:
         length, count = windows.valid.shape
@@ -95,6 +113,22 @@ class Cloning(Imitation):
         rows = select(is_shown[None], rows, take(windows, np.s_[:, :mixed]))
         return jax.tree.map(lambda x, y: jnp.concatenate([x, y[:, mixed:]], axis=1), rows, windows)
 
+    def loss(
+        self,
+        own: Weights,
+        model: Model,
+        rows: Block,
+        features: tuple[Features, ...],
+        key: jax.Array,
+        progress: ArrayLike,
+    ) -> Loss | None:
+        if not self.weight:
+            return None
+        batch, noise = self._batch(model, key, None)
+        error = (shares(batch.valid, None) * self._error(model, batch, noise)).sum()
+        weight = self.weight * self._left(progress)
+        return Loss(weight * error, {"loss": error, "weight": weight})
+
     def refine(
         self,
         own: Weights,
@@ -106,7 +140,7 @@ class Cloning(Imitation):
     ) -> tuple[Weights, Model, Metrics]:
         if not self.learning_rate:
             return own, model, {}
-        left = jnp.maximum(1 - progress / self.until, 0) if self.until else jnp.float32(1)
+        left = self._left(progress)
         rate, devices = self.learning_rate * left, device_count(axis)
 
         def step(weights: Weights, index: jax.Array) -> tuple[Weights, Metrics]:
@@ -129,6 +163,9 @@ class Cloning(Imitation):
     @property
     def _steps(self) -> int:
         return int(self.held("expert").size[0])
+
+    def _left(self, progress: ArrayLike) -> jax.Array:
+        return jnp.maximum(1 - progress / self.until, 0) if self.until else jnp.float32(1)
 
     def _updates(self, new_steps: int) -> int:
         if not self.epochs:

@@ -89,6 +89,24 @@ def test_rnd_pays_the_error_on_the_successor_over_its_mean(model):
     assert reward.max() == 1.5
 
 
+class Echo(RND):
+    def error(self, own, model, rows):
+        return rows.reward
+
+
+def test_a_bonus_does_not_vanish_after_the_large_errors_of_an_untrained_network(model):
+    part, rows = Echo(**SMALL), part_toys.rows(model, 3, 2)
+
+    def run():
+        own = Weights(statistics=part.first_statistics(model))
+        for error in 1e4, 1.0, 1.0, 1.0:
+            latest = rows._replace(reward=jnp.full((3, 2), error))
+            own = part.learn(own, model, latest, KEY, None)[0]
+        return part.transform(own, model, latest, KEY).streams[part.name]
+
+    np.testing.assert_allclose(on_host(run), 0.1, rtol=1e-4)
+
+
 def test_curiosity_pays_the_forward_error_and_also_learns_the_inverse_model(model):
     part, rows = Curiosity(normalize_rewards=False, **SMALL), part_toys.rows(model, 6)
 
@@ -218,6 +236,25 @@ def test_cloning_learns_the_action_alike_on_any_number_of_devices_until_it_has_f
         check_vma=False,
     )
     np.testing.assert_allclose(on_host(shared, rows.valid), action.continuous, atol=1e-3)
+
+
+def test_with_replay_cloning_is_a_fading_term_that_a_temperature_can_outweigh(model):
+    shown, rows = part_toys.episodes(SPEC, [1]), part_toys.rows(model, 1, 4)
+    shown.action["gear"][:], shown.action["push"][:] = 2, (0.5, -1)
+    part = prepared(Cloning(demonstrations="x"), agent=SAC(), shown=shown)
+
+    def run():
+        own = part.init(model, KEY)
+        (actor,) = model.features(shown.observation, np.zeros((1, 0)), sides=("actor",))
+        policy = model.distribution(actor, shown.mask)
+        losses = [part.loss(own, model, rows, (), KEY, x).value for x in (0.125, 0.5)]
+        refined = part.refine(own, model, rows, KEY, 0.0, None)[1]
+        return policy.mean[0], policy.probabilities[0], losses, refined.params
+
+    mean, probabilities, losses, params = on_host(run)
+    error = np.square(mean - [0.5, -1]).mean() - np.log(probabilities[2])
+    np.testing.assert_allclose(losses, [5 * 0.75 * error, 0], rtol=1e-5)
+    np.testing.assert_equal(params, model.params)
 
 
 def test_cloning_with_memory_takes_sequences_from_the_starts_of_episodes(model):
@@ -453,6 +490,8 @@ CLONING = {"part": "cloning", "demonstrations": "x"}
         (PPO, [CLONING | {"replay_share": 0.5}], SPEC, None, "needs replay"),
         (PPO, [CLONING | {"learning_rate": 0}], SPEC, None, "would do nothing"),
         (PPO, [CLONING | {"epoch_size": 9}], SPEC, None, "Give epochs too"),
+        (PPO, [CLONING | {"weight": 1, "learning_rate": 1}], SPEC, None, "not both"),
+        (SAC, [CLONING | {"epochs": 2}], SPEC, None, "epochs would be ignored"),
         (PPO, [CLONING | {"digest": "other"}], SPEC, None, "have changed"),
         (SAC, [CLONING, Costly()], SPEC, None, "needs the info 'cost'"),
         (PPO, ["hindsight"], GOALS, Line(), "needs replay"),

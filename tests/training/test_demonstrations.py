@@ -185,7 +185,7 @@ def test_parts_from_flags_train_resume_and_notice_other_demonstrations(shown, tm
     assert (hindsight["horizon"], rnd["hidden"], rnd["strength"]) == (100, [4, 4], 0.2)
     assert (cloning["part"], cloning["replay_share"]) == ("cloning", 0.25)
     first, last = (rows := matinee.resume(out, 128, workers=0, quiet=True).metrics)[0], rows[-1]
-    assert first["cloning/loss"] > 0 == last["cloning/loss"] and last["rnd/reward"] > 0
+    assert first["cloning/loss"] > 0 == last["cloning/weight"] and last["rnd/reward"] > 0
     assert (last["step"], last["eval_return"], last["eval/cost_sum"]) == (128, -4, 10)
 
     capsys.readouterr()
