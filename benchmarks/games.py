@@ -35,6 +35,7 @@ def as_mlagents(hidden: tuple[int, ...], buffer: int, beta: float, **settings: A
         activation="swish",
         learning_rate=3e-3,
         schedule="constant",
+        steer_kl=None,
         rollout=buffer,
         minibatches=buffer // 256,
         epochs=3,

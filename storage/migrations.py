@@ -24,9 +24,10 @@ def as_run(config: Mapping[str, Any]) -> dict[str, Any]:
 def agent_as_run(config: Mapping[str, Any]) -> dict[str, Any]:
     """The same for the agent's settings alone, as a checkpoint records them."""
     later = ["rescale_observations"]
+    neutral: dict[str, Any] = {"reward_weight": 1.0, "parts": [], "final_rate": 0.0}
     if {"initial_std", "gae_lambda", "per_dimension"} <= config.keys():  # PPO, or a subclass
         later += ["rescale_rewards", "search_std", "group_critic"]
-    neutral: dict[str, Any] = {"reward_weight": 1.0, "parts": [], "final_rate": 0.0}
+        neutral |= {"steer_kl": None}
     if {"initial_temperature", "n_step", "burn_in"} <= config.keys():  # SAC
         later += ["rescale_rewards", "n_step_entropy", "average_critics"]
         neutral |= {"bins": 0, "actor_stride": 1}

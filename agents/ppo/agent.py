@@ -29,13 +29,13 @@ from .group import init_group_critic, learn_in_groups
 from .minibatch import Minibatch, dealer
 from .settings import PPOSettings
 from .std_search import StdSearch
+from .steering import steered
 from .values import Estimate, block_values, expected_return, in_reward_unit, stream_model
 
 
-class SearchingState(State):
-    """The state of a PPO that has continuous actions and `search_std`."""
-
-    search: StdSearch | None = None
+class PPOState(State):
+    search: StdSearch | None = None  # with continuous actions and `search_std`
+    rate_share: jax.Array | None = None  # of the scheduled learning rate, with `steer_kl`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +71,7 @@ class PPO(PPOSettings, Agent):
             "layer_norm": "none",
             "initial_std": 1.0,
             "search_std": False,
+            "steer_kl": None,
             "normalize_observations": False,
             "normalize_returns": False,
             "rescale_rewards": False,
@@ -116,6 +117,8 @@ class PPO(PPOSettings, Agent):
         idle = super().idle_settings(spec)
         if self.rollout and self.rollout < self._length:
             idle["sequence"] = f"a sequence ends with the rollout, which has {self.rollout} steps"
+        if self.steer_kl and not self._steers:
+            idle["steer_kl"] = "an optimizer or a schedule of your own sets the rate alone"
         least, most = map(math.exp, LOG_STD_RANGE)
         if self.initial_std and not least <= self.initial_std <= most:
             idle["initial_std"] = f"a deviation is kept between {least:.3g} and {most:.2f}"
@@ -142,9 +145,12 @@ class PPO(PPOSettings, Agent):
         if self.group_critic:
             state = state.replace(group=init_group_critic(self, state.model, key))
         has_own_head = state.model.network.modules.actor_head is not None
-        if self.search_std and state.model.layout.dimensions and not has_own_head:
-            return SearchingState(**vars(state), search=StdSearch.init())
-        return state
+        searches = self.search_std and state.model.layout.dimensions and not has_own_head
+        return PPOState(
+            **vars(state),
+            search=StdSearch.init() if searches else None,
+            rate_share=jnp.float32(1) if self._steers else None,
+        )
 
     def act(
         self, state: State, observation: Tree, mask: jax.Array, memory: jax.Array, noise: jax.Array
@@ -161,7 +167,7 @@ class PPO(PPOSettings, Agent):
         extras = {"log_prob": self._ratio_terms(gaussian.log_prob(drawn))}
         if self.squash:
             extras |= {"drawn": drawn.continuous, "noise": noise}
-        if isinstance(state, SearchingState) and state.search:
+        if isinstance(state, PPOState) and state.search:
             extras["halvings"] = jnp.broadcast_to(state.search.halvings, len(noise))
         if with_critic:
             extras["value"] = expected_return(model, features[1]) * state.reward_unit
@@ -222,23 +228,30 @@ class PPO(PPOSettings, Agent):
         length = self.sequence if self.memory else None
         minibatch = dealer(samples, deal_key, self.epochs, self.minibatches, length, axis)
 
-        def update(state: State, index: jax.Array) -> tuple[State, Metrics]:
+        def update(carry: tuple, index: jax.Array) -> tuple[tuple, Metrics]:
+            state, first_kl = carry
             batch, key = minibatch(index), jax.random.fold_in(loss_key, index)
             loss = functools.partial(self._whole_loss, batch, key, progress, axis)
-            return self.descend_with_parts(state, loss, batch.weight, progress, axis)
+            state, metrics = self.descend_with_parts(state, loss, batch.weight, progress, axis)
+            return (state, jnp.where(index == 0, metrics.get("kl", 0), first_kl)), metrics
 
         def drifted(metrics: Metrics) -> jax.Array:
             return total(metrics["kl"], axis) > self.target_kl
 
         stop = None if self.target_kl is None else drifted
-        state, metrics = repeat(update, state, self.epochs * self.minibatches, axis, stop)
+        count = self.epochs * self.minibatches
+        (state, first_kl), metrics = repeat(update, (state, jnp.float32(0)), count, axis, stop)
         metrics |= {name: total((weight * x).sum(), axis) for name, x in figures.items()}
         metrics |= observation_metrics(block.observation, shares(block.valid, axis), axis)
         metrics["explained_variance"] = jnp.where(returns_variance > 0, 1 - unexplained, 0)
         metrics |= of_parts | self.rate_metric(state, progress)
         # Last, so that the update normalised exactly as the rollout did.
         model = state.model.observe(block.observation, block.valid, axis)
-        if isinstance(state, SearchingState) and state.search:
+        if isinstance(state, PPOState) and state.rate_share is not None and self.steer_kl:
+            # No rate lessens what is there before the first step, as with dropout or old rows.
+            moved = metrics.get("kl", 0) - total(first_kl, axis)
+            state = state.replace(rate_share=steered(state.rate_share, moved, self.steer_kl))
+        if isinstance(state, PPOState) and state.search:
             search, log_factor = state.search.after(block, axis)
             head = widen(model.params["actor_head"], model.layout, log_factor)
             state, model = state.replace(search=search), model.with_params({"actor_head": head})
@@ -346,6 +359,14 @@ class PPO(PPOSettings, Agent):
         return head.loss(
             prediction, Target(target, nothing, jnp.zeros_like(prediction), nothing)
         ), {}
+
+    def _rate(self, state: State, progress: ArrayLike) -> Any:
+        rate, share = super()._rate(state, progress), getattr(state, "rate_share", None)
+        return rate if share is None else rate * share
+
+    @property
+    def _steers(self) -> bool:
+        return bool(self.steer_kl) and self.optimizer is None and not callable(self.learning_rate)
 
     @property
     def _length(self) -> int:

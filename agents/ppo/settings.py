@@ -44,6 +44,8 @@ class PPOSettings(AgentSettings):
     """The weight of the critic's squared error."""
     target_kl: Annotated[Positive | None, SWEEPABLE] = None
     """End a learning phase early once a minibatch's KL estimate exceeds this."""
+    steer_kl: Positive | None = 0.012
+    """Lower the learning rate below its schedule while a phase's mean KL estimate exceeds this."""
     group_critic: bool = False
     """In a game: learn from the whole group's rewards, with a critic that sees all its members."""
     normalize_advantages: bool = True

@@ -93,6 +93,7 @@ def _ppo(own: POCAHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
         final_entropy=end(own.beta_schedule, _FINAL_BETA),
         value_weight=0.5,
         target_kl=None,
+        steer_kl=None,
         normalize_advantages=True,
         normalize_returns=False,
         initial_std=1.0,

@@ -163,6 +163,25 @@ def test_the_kl_stop_ends_a_phase():
     assert 2 <= Loop(agent, TwoLegal()).run(1)[0].updates < 10
 
 
+class Stale(PPO):
+    """As if an earlier policy had collected the rows."""
+
+    def learn(self, state, block, *rest):
+        return super().learn(
+            state, block._replace(extras={"log_prob": block.extras["log_prob"] - 1}), *rest
+        )
+
+
+def test_the_rate_falls_after_a_large_move_but_not_for_a_divergence_that_was_there_before():
+    sizes = {"hidden": (), "rollout": 16, "epochs": 8, "minibatches": 1, "steer_kl": 0.002}
+    metrics = Loop(PPO(learning_rate=0.05, **sizes), TwoLegal()).run(12)[2]
+    rates, changes = metrics["learning_rate"], np.sqrt(0.002 / metrics["kl"]).clip(1 / 1.5, 1.2)
+    np.testing.assert_allclose(rates[1:], np.minimum(rates * changes, 0.05)[:-1], rtol=1e-3)
+    assert rates[0] == pytest.approx(0.05) and rates.min() < 0.025
+    metrics = Loop(Stale(learning_rate=1e-6, **sizes), TwoLegal()).run(3)[2]
+    assert metrics["kl"].min() > 0.5 and metrics["learning_rate"] == pytest.approx(1e-6)
+
+
 def test_a_huber_critic_with_an_optimiser_of_its_own_and_fractional_updates():
     class HuberSAC(SAC):
         def critic_loss(self, q, target):

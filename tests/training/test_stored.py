@@ -29,6 +29,7 @@ def test_a_stored_run_loads_acts_as_recorded_and_resumes(agent, number, tmp_path
     # What format 1 did not have stays off in its runs.
     config = read_config(folder)
     assert config["stagger"] == config.get("search_std", number > 1) == (number > 1)
+    assert number > 1 or config.get("steer_kl") is None
 
 
 @pytest.mark.usefixtures("unoptimized")
