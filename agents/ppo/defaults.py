@@ -1,7 +1,9 @@
 """The sizes that PPO chooses for the settings that were left open."""
 
+import math
 from typing import Any
 
+from ...utils.actions import ActionLayout
 from ...utils.specs import EnvSpec, has_images
 from ..settings import power_of_two_below
 
@@ -16,6 +18,7 @@ SHORT_RUN: dict[str, Any] = {
     "initial_std": 0.6,
 }
 SHORTEST_ROLLOUT = 32
+_SHORT_PHASE, _MINIBATCHES, _MOST_GROWTH = 2048, 8, 4
 
 # A wide network, and few gradient steps on large minibatches.
 _LONG_RUN: dict[str, Any] = {
@@ -40,8 +43,13 @@ _LONG_PHASE, _LARGEST_PHASE = 2**14, 2**16  # steps
 def least_phase(spec: EnvSpec) -> tuple[int, int]:
     """The steps and the minibatches of a learning phase in a short run."""
     # An argument learns only from the steps that choose it. On too few of those it lags, and its
-    # option is dropped before it has had a chance.
-    return (8192, 16) if spec.arguments else (2048, 8)
+    # option is dropped before it has had a chance. So the rarest gets a whole phase's worth.
+    layout = ActionLayout(spec)
+    shares = [
+        len(x.options) / layout.branches[layout.slices[x.choice].start] for x in spec.arguments
+    ]
+    growth = min(1 / min(shares, default=1), _MOST_GROWTH)
+    return round(_SHORT_PHASE * growth), round(_MINIBATCHES * math.sqrt(growth))
 
 
 def accelerator_sizes(spec: EnvSpec, steps: int, most_envs: int) -> tuple[int, int, dict[str, Any]]:

@@ -14,7 +14,7 @@ from matinee.envs.lanes import Physics
 from matinee.training import RunSettings
 from matinee.training.hardware.devices import size_compiled
 from matinee.training.launching.grid_plan import as_program, plan_grid
-from matinee.utils import Category, EnvSpec, Image, Real, assume_platform
+from matinee.utils import Argument, Category, EnvSpec, Image, Real, assume_platform
 
 ROBOT = EnvSpec({"state": Real(48), "more": Real(123)}, Real(12, -1, 1), privileged=("more",))
 SPECS = st.sampled_from([ROBOT, EnvSpec(Real(4), Category(2)), EnvSpec(Image((64, 64, 3)), Real())])
@@ -31,6 +31,13 @@ def test_a_long_run_on_a_robot_gets_the_tuned_recipe():
     assert (num_envs, agent.rollout, agent.epochs, agent.minibatches) == (4096, 16, 4, 16)
     assert (agent.hidden, agent.activation, agent.initial_std) == ((512, 256, 128), "swish", 0.3)
     assert (agent.learning_rate, agent.gamma, agent.entropy) == (5e-4, 0.97, 0.01)
+
+
+@pytest.mark.parametrize(("uses", "sizes"), [(6, (2048, 8)), (2, (6144, 14)), (1, (8192, 16))])
+def test_ppos_phase_grows_as_fewer_options_use_an_argument(uses, sizes):
+    action, argument = {"kind": Category(6), "x": Real()}, Argument("x", "kind", (*range(uses),))
+    agent = PPO().resolve(EnvSpec(Real(4), action, arguments=(argument,)), 16)
+    assert (16 * agent.rollout, agent.minibatches) == sizes
 
 
 @given(SPECS, BUDGETS, st.sampled_from([None, "lstm"]))

@@ -180,13 +180,6 @@ def test_a_sac_target_is_the_soft_return(memory):
         assert jax.jit(plain.update)(state, windows, KEY)[1]["target"] == pytest.approx(terms[-1])
 
 
-def test_ppo_collects_longer_rollouts_for_arguments():
-    actions = {"kind": Category(2), "x": Real(1, -1, 1)}
-    for arguments, expected in [((), (128, 8)), ((Argument("x", "kind", (0,)),), (512, 16))]:
-        agent = PPO().resolve(EnvSpec(Real(3), actions, arguments=arguments), 16)
-        assert (agent.rollout, agent.minibatches) == expected
-
-
 def test_the_expected_q_equals_a_sum_over_all_joint_actions():
     actions = {"kind": Category(3), "other": Category([2, 4]), "x": Real(2, -1, 1)}
     arguments = Argument("x", "kind", (0,), 0), Argument("x", "kind", (1,), 1)
