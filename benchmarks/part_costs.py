@@ -17,7 +17,7 @@ from matinee.training import collect, start_lanes, task_of
 KEY, LANES, SECONDS = jax.random.key(0), 4, 1.0
 CASES = [
     (PPO, "matinee:Courier", ["rnd", "curiosity", "gail", "cloning"]),
-    (SAC, "matinee:BitFlip", ["hindsight"]),
+    (SAC, "matinee:BitFlip", ["hindsight", "rnd", "curiosity", "gail", "cloning"]),
     (SAC, "matinee:Beacon", ["random_shift"]),
 ]
 
@@ -43,7 +43,7 @@ def milliseconds(agent: Any, env: str) -> float:
 def measure(kind: type, env: str, part: str | None, size: int, folder: Path) -> float:
     given: dict[str, Any] = {"part": part}
     if part in ("gail", "cloning"):
-        given["demonstrations"] = path = folder / str(size)
+        given["demonstrations"] = path = folder / f"{env.partition(':')[2]}-{size}"
         if not path.exists():
             spec = matinee.make_env(env).spec
             model = jax.jit(lambda: PPO().resolve(spec, 1).init_model(spec, KEY))()

@@ -96,14 +96,9 @@ def evaluate(
             show = stack.enter_context(recording(video))
             env_settings["env_args"] = source.video_args | env_settings.get("env_args", {})
         options = episodes, env_settings, deterministic, most
-        evaluator = open_evaluator(policy.spec, source, *options, sums=sums)
+        evaluator = open_evaluator(policy.spec, source, *options, sums=sums, records=bool(path))
         stack.callback(evaluator.close)
         _tell_of_shorter_limit(evaluator, env_settings.get("max_episode_steps"))
-        if path and not isinstance(evaluator, Evaluator):
-            raise MatineeError(
-                "A game with several agents cannot be recorded. In Unity, use its Demonstration "
-                "Recorder."
-            )
         if path:
             result = evaluator(policy.model, seed, show, tape := Tape(episodes))
             write_recording(path, evaluator.spec, tape.episodes())
@@ -131,6 +126,7 @@ def open_evaluator(
     most_envs: int | None = None,
     drop: bool = False,
     sums: Sequence[str] = (),
+    records: bool = False,
 ) -> Any:
     """An `Evaluator`, or its like for a game, whose agents are no lanes."""
     if (source := source_of(env)).kind != "agents":
@@ -142,6 +138,11 @@ def open_evaluator(
 
     if sums:
         raise MatineeError("A game's steps have no info to add up. Leave out the sums.")
+    if records:
+        raise MatineeError(
+            "A game with several agents cannot be recorded. In Unity, use its Demonstration "
+            "Recorder."
+        )
     return GameEvaluator(source, episodes, env_settings, deterministic)
 
 
