@@ -29,6 +29,9 @@ from .learned_reward import adam
 
 _MOST_UPDATES = 32
 _USUAL_SHARE, _USUAL_WEIGHT, _USUAL_RATE = 0.25, 5.0, 1e-3
+# The term asks for no more than this probability. Asking for certainty would contradict SAC's
+# entropy target, and the temperature would rise until it drowned the rewards.
+_LIKELY = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +128,7 @@ class Cloning(Imitation):
         if not self.weight:
             return None
         batch, noise = self._batch(model, key, None)
-        error = (shares(batch.valid, None) * self._error(model, batch, noise)).sum()
+        error = (shares(batch.valid, None) * self._error(model, batch, noise, _LIKELY)).sum()
         weight = self.weight * self._left(progress)
         return Loss(weight * error, {"loss": error, "weight": weight})
 
@@ -183,7 +186,8 @@ class Cloning(Imitation):
         noise = own_part(draw_noise(model.layout, noise_key, (length, count)), axis, 1)
         return rows._replace(valid=rows.valid & ~has_ended), noise
 
-    def _error(self, model: Model, rows: Block, noise: jax.Array) -> jax.Array:
+    def _error(self, model: Model, rows: Block, noise: jax.Array, enough: float = 1) -> jax.Array:
+        """An expert's option costs nothing once its probability is `enough`."""
         layout, memory = model.layout, model.network.blank_inputs(*rows.valid.shape)[2]
         load = jnp.zeros_like(rows.valid) if memory.size else None
         (actor,) = model.features(rows.observation, jnp.asarray(memory), load, sides=("actor",))
@@ -191,7 +195,8 @@ class Cloning(Imitation):
         action = policy.sample(noise) if self.shrink_noise else policy.mode()
         wanted, options = effective(layout, rows.action)
         squared = (jnp.square(action.continuous - wanted) * layout.usage(options)[0]).sum(-1)
-        surprise = -(options * policy.log_probabilities).sum(-1)
+        shortfalls = jnp.maximum(math.log(enough) - policy.log_probabilities, 0)
+        surprise = (options * shortfalls).sum(-1)
         return squared / max(layout.dimensions, 1) + surprise / max(len(layout.branches), 1)
 
 

@@ -249,11 +249,14 @@ def test_with_replay_cloning_is_a_fading_term_that_a_temperature_can_outweigh(mo
         policy = model.distribution(actor, shown.mask)
         losses = [part.loss(own, model, rows, (), KEY, x).value for x in (0.125, 0.5)]
         refined = part.refine(own, model, rows, KEY, 0.0, None)[1]
-        return policy.mean[0], policy.probabilities[0], losses, refined.params
+        head = jax.tree.map(jnp.zeros_like, model.params["actor_head"])
+        head["Dense_0"]["bias"] = jnp.array([0.5, -1, 0, 0, np.log(4)])  # a probability of 2 / 3
+        sure = part.loss(own, model.with_params({"actor_head": head}), rows, (), KEY, 0.0).value
+        return policy.mean[0], policy.probabilities[0], [*losses, sure], refined.params
 
     mean, probabilities, losses, params = on_host(run)
-    error = np.square(mean - [0.5, -1]).mean() - np.log(probabilities[2])
-    np.testing.assert_allclose(losses, [5 * 0.75 * error, 0], rtol=1e-5)
+    error = np.square(mean - [0.5, -1]).mean() - np.log(probabilities[2] / 0.6)
+    np.testing.assert_allclose(losses, [5 * 0.75 * error, 0, 0], rtol=1e-5)
     np.testing.assert_equal(params, model.params)
 
 
