@@ -130,8 +130,7 @@ class Replay(struct.PyTreeNode):
         goes_on = ~self.read(places, horizon).cut[:-1]
         steps = jax.random.randint(key, places.age.shape, 0, 1 + goes_on.cumprod(0).sum(0))
         later = take(self.read(Places(places.lane, places.age - steps)), 0)
-        place = (self.head[places.lane] - 1 - places.age) % self.final_number.shape[1]
-        number = self.final_number[places.lane, place]
+        number = self.final_number[places.lane, self._index(*places)]
         return later._replace(valid=later.valid & ~self._is_overwritten(places.lane, number))
 
     def read(self, places: Places, length: int = 1, before: int = 0) -> Block:
@@ -143,7 +142,7 @@ class Replay(struct.PyTreeNode):
         """
         count = self.final_number.shape[1]
         lane, age = places.lane, places.age - jnp.arange(-before, length)[:, None]
-        place = (self.head[lane] - 1 - age) % count
+        place = self._index(lane, age)
 
         def read(store: Tree, place: jax.Array) -> Tree:
             return jax.tree.map(lambda x: x.at[lane, place].get(mode="promise_in_bounds"), store)
@@ -164,6 +163,9 @@ class Replay(struct.PyTreeNode):
     @property
     def _final_slots(self) -> int:
         return self.finals[1].shape[1]
+
+    def _index(self, lane: jax.Array, age: jax.Array) -> jax.Array:
+        return (self.head[lane] - 1 - age) % self.final_number.shape[1]
 
     def _is_overwritten(self, lane: jax.Array, final_number: jax.Array) -> jax.Array:
         return self.finals_written[lane] - final_number >= self._final_slots

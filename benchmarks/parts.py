@@ -8,7 +8,6 @@ import argparse
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -72,10 +71,9 @@ def steps_to(least: float, most: int, agent: SAC, env: str, steps: int, **run: A
         if has_reached(progress.metrics[-1]) or progress.steps >= most:
             progress.stop()
 
-    rows = read_rows(folder := run["out"])
+    rows = read_rows(run["out"])
     if not any(has_reached(row) or row["step"] >= most for row in rows):
-        shutil.rmtree(folder, ignore_errors=True)
-        rows = matinee.train(agent, env, steps, watch=watch, quiet=True, **run).metrics
+        rows = matinee.train(agent, env, steps, watch=watch, force=True, quiet=True, **run).metrics
     return min((row["step"] for row in rows if has_reached(row)), default=math.inf)
 
 
@@ -83,9 +81,9 @@ def speeds_up(factor: int, least: float, part: Any, env: str, steps: int, **run:
     """SAC with the part, and alone. If that one never gets there, it counts as needing all."""
 
     def measure(folder: Path, seed: int) -> tuple[list[float], bool]:
-        def needs(name: str, parts: list[Any], most: float) -> float:
+        def needs(name: str, parts: list[Any], most: int) -> float:
             own = {"seed": seed, "out": folder / name / f"seed-{seed}", **run}
-            return steps_to(least, min(most, steps), SAC(parts=parts), env, steps, **own)
+            return steps_to(least, most, SAC(parts=parts), env, steps, **own)
 
         helped = needs("with", [part(folder) if callable(part) else part], steps // factor)
         alone = needs("alone", [], steps)
