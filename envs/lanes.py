@@ -65,6 +65,7 @@ def faults(spec: EnvSpec, info: Collection[str] = ()) -> tuple[str, ...]:
         "terminated",
         "truncated",
         MASK_ENTRY,
+        TURN,
         " or ".join(join(INFO, path) for path in info) or INFO,
     )
 
@@ -75,6 +76,8 @@ def describe_fault(spec: EnvSpec, name: str) -> str:
         return f"the {MASK} forbids every option of a branch"
     if name == MASK_ENTRY:
         return f"an entry of the {MASK} is negative or NaN"
+    if name == TURN:
+        return "the game has alternates = True, but several moves came between a player's turns"
     if name == INFO:
         return "an entry that is read from the step's info is not finite"
     if name in ("terminated", "truncated"):
@@ -100,7 +103,7 @@ def require_info(wanted: Mapping[str, Shape], given: Mapping[str, Shape]) -> Non
 
 EMPTY_MASK = 1
 MASK_ENTRY = f"{MASK} entry"
-INFO = "info"
+INFO, TURN = "info", "turn"
 # The entry of a compiled state that only saves work. Zeros may take its place at any time.
 CACHE = "cache"
 

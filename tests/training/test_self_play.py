@@ -7,7 +7,7 @@ import imageio.v2 as imageio
 import jax
 import numpy as np
 import pytest
-from jax_games import Hands, Lever
+from jax_games import Hands, Lever, Rounds
 from run_toys import weights
 
 import matinee
@@ -184,6 +184,31 @@ def test_a_run_too_short_for_every_side_to_learn_says_so(caplog):
     with pytest.raises(MatineeError, match="minibatches"):  # which spares the training
         matinee.train(PPO(minibatches=9999), zoo_toys.Stones, 100_000, self_play=True)
     assert "will not learn to play every side" in caplog.text
+
+
+def test_a_game_that_only_claims_to_alternate_is_stopped():
+    game = Rounds()
+    game.alternates = True
+    with pytest.raises(MatineeError, match="between a player's turns at step 1,"):
+        matinee.train(PPO(hidden=(), rollout=8), game, 64, num_envs=8, eval_episodes=0)
+
+
+def test_an_evaluation_opens_no_more_games_than_it_may():
+    opened, agent = [], PPO(hidden=())
+
+    def make():
+        opened.append(zoo_toys.Stones())
+        return opened[-1]
+
+    with matinee.envs.make_env(zoo_toys.Stones) as game:
+        (spec,) = game.specs.values()
+    policy = Policy(agent.init_model(spec, jax.random.key(0)))
+    counts = []
+    for most in 2, 5:
+        opened.clear()
+        assert len(matinee.evaluate(policy, make, 40, num_envs=most).returns) == 40
+        counts.append(len(opened))
+    assert counts[1] - counts[0] == 3
 
 
 def one_team():

@@ -72,8 +72,8 @@ def evaluate(
         sums: Numbers in every step's `info` to add up over each episode, as `scalars["NAME_sum"]`.
         video: A .gif or .mp4 file to write the first episode to.
         record: A file to write all the episodes to, as demonstrations that parts can read.
-        num_envs: The most copies of a host environment to open, by default 10. It does not change
-            a deterministic policy's episodes.
+        num_envs: The most copies of a host environment to open, by default 10, or of a game, by
+            default 16. Except in a game, it does not change a deterministic policy's episodes.
 
     Example:
         result = matinee.evaluate(policy, "matinee:BitFlip", episodes=40, record="expert")
@@ -143,7 +143,7 @@ def open_evaluator(
             "A game with several agents cannot be recorded. In Unity, use its Demonstration "
             "Recorder."
         )
-    return GameEvaluator(source, episodes, env_settings, deterministic)
+    return GameEvaluator(source, episodes, env_settings, deterministic, most_envs=most_envs)
 
 
 class Evaluator:

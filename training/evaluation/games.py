@@ -47,6 +47,7 @@ class GameEvaluator:
         name: str = "",
         others: Callable[[], dict[str, Model]] = dict,
         against: Model | str | None = None,
+        most_envs: int | None = None,
     ) -> None:
         self._source = source = source_of(env).as_game()
         self._episodes, self._deterministic, self._against = episodes, deterministic, against
@@ -65,7 +66,7 @@ class GameEvaluator:
             self._settings = env_settings | {"env_args": arguments}
         if not source.is_unity:
             # The first episodes to begin are scored, so many copies would favour whoever opens.
-            copies = source.num_envs or min(-(-episodes // 4), _MOST_COPIES)
+            copies = source.num_envs or min(-(-episodes // 4), most_envs or _MOST_COPIES)
             self._game = open_game(source, copies, env_settings, self._stack)
 
     def __call__(self, model: Model, seed: int, show: Callable | None = None) -> Evaluation:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...envs.lanes import describe_fault
+from ...envs.lanes import TURN, describe_fault
 from ...utils.errors import MatineeError
 from ...utils.specs import MASK, EnvSpec, Tree
 from ...utils.trees import count_bytes, named_leaves
@@ -66,7 +66,7 @@ def fault_error(spec: EnvSpec, fault: Fault, start: int) -> MatineeError:
         " If the simulator only blows up now and then, set drop_nonfinite (--drop-nonfinite 0.001) "
         "to drop up to that share of transitions."
     )
-    return MatineeError(f"T{problem[1:]} {where}.{'' if fault.field == MASK else advice}")
+    return MatineeError(f"T{problem[1:]} {where}.{'' if fault.field in (MASK, TURN) else advice}")
 
 
 def _diverged(name: str, step: int) -> MatineeError:

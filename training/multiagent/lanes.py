@@ -12,7 +12,7 @@ from ...agents.model import Model
 from ...agents.policy import Policy
 from ...envs.compiled import restarts
 from ...envs.games.rules import Outcome, Position, Rules
-from ...envs.lanes import CompiledLanes, Step
+from ...envs.lanes import TURN, CompiledLanes, Step, faults
 from ...networks.distributions import draw_noise
 from ...utils.backend import on_accelerator
 from ...utils.specs import Shape, Tree
@@ -210,7 +210,11 @@ class GameLanes(CompiledLanes):
             return keys, *select(waiting(table, so_far), (after, latest), (table, so_far))
 
         if getattr(self._rules.game, "alternates", False):
-            return turn((keys, table, outcome))[1:]
+            _, table, outcome = turn((keys, table, outcome))
+            is_late = waiting(table, outcome)  # the learner would make the other's move
+            fault = jnp.where(is_late[:, None], faults(self.spec).index(TURN), table.position.fault)
+            table = table._replace(position=table.position._replace(fault=fault))
+            return table, outcome._replace(over=outcome.over | is_late)
         return jax.lax.while_loop(lambda x: waiting(*x[1:]).any(), turn, (keys, table, outcome))[1:]
 
     def _reply(
