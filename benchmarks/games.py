@@ -143,7 +143,7 @@ TASKS = {
     "jax_spread": Task(PPO(), *JAX_SPREAD, {"eval_episodes": 600}),
     "jax_spread_group": Task(PPO(group_critic=True), *JAX_SPREAD, {"eval_episodes": 600}),
     "tic_tac_toe": Task(PPO(), "pgx:tic_tac_toe", 2_000_000, share_lost, most=0.02, settings={"self_play": True}),  # noqa: E501
-    "connect_four": Task(PPO(hidden=(256, 256), entropy=0.4), "pgx:connect_four", 20_000_000, share_won, 0.8, settings={"self_play": True}),  # noqa: E501
+    "connect_four": Task(PPO(), "pgx:connect_four", 30_000_000, share_won, 0.8, settings={"self_play": True}),  # noqa: E501
 }
 # fmt: on
 
