@@ -41,10 +41,10 @@ def check_memory(learner: Learner) -> None:
     if learner.host_replay and sum(needs.values()) - replay < available:
         available, needs = free_bytes(learner.host_replay.device), dict([*needs.items()][:1])
     if (total := sum(needs.values())) > available:
-        what, advice = max(needs, key=needs.__getitem__)
+        what, advice = largest = max(needs, key=needs.__getitem__)
         raise MatineeError(
-            f"{what} {total / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB are "
-            f"available. Lower {advice}."
+            f"{what} {needs[largest] / 1e9:,.1f} GB of memory, of the run's {total / 1e9:,.1f} GB, "
+            f"and {available / 1e9:,.1f} GB are available. Lower {advice}."
         )
 
 
