@@ -57,8 +57,8 @@ class RunSettings(EnvSettings):
     freeze: tuple[str, ...] = ()
     """Keep these of the weights that were taken, and their statistics, from changing."""
     log_every: Open[Steps] = OPEN
-    """Steps between rows of metrics; by default a hundredth of the run, but at least 10,000 steps
-    or a tenth of a shorter run."""
+    """Steps between rows of metrics; by default 10,000, but a tenth of a run of under 100,000 steps
+    and a hundredth of one of over a million."""
     eval_every: Steps | None = None
     """Steps between evaluations; by default there is only one, at the end."""
     eval_episodes: Annotated[int, Interval(ge=0, le=MOST_EPISODES)] = 20
@@ -76,7 +76,7 @@ class RunSettings(EnvSettings):
     drop_nonfinite: Fraction = 0.0
     """The share of transitions that may be dropped for a NaN or infinity before the run stops."""
     devices: Size | None = None
-    """How many devices to use; by default as many as pay."""
+    """How many devices to use; by default all accelerators, or the CPU cores that help."""
     replay_on: Literal["auto", "device", "host"] = "auto"
     """Where replay lives; auto means on the device if it fits."""
     coordinator: str | None = None

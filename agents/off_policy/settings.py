@@ -39,6 +39,6 @@ class OffPolicySettings(AgentSettings):
     n_step: Open[Annotated[int, Interval(ge=1, le=1024)]] = OPEN
     """Rewards that a target sums before it bootstraps; by default 1, or up to 3 for SAC."""
     burn_in: Annotated[int, Interval(ge=0, le=2**16)] = 8
-    """With memory: steps that only warm up the state before each replayed sequence."""
+    """With memory: steps before each replayed sequence that warm up the state and have no loss."""
     tau: Annotated[Fraction, SWEEPABLE] = 0.02
     """How far the target critics move towards the critics in each gradient step."""

@@ -33,7 +33,7 @@ class PPOSettings(AgentSettings):
     gae_lambda: Annotated[Open[Fraction], SWEEPABLE] = OPEN
     """The weight of longer returns in the advantage."""
     clip: Annotated[Positive, SWEEPABLE] = 0.2
-    """How far the probability ratio may leave 1 before it stops paying."""
+    """The objective clips the probability ratio to within this distance of 1."""
     final_clip: Annotated[NonNegative | None, SWEEPABLE] = None
     """Move `clip` linearly to this by the end of the run."""
     entropy: Annotated[Open[NonNegative], SWEEPABLE] = OPEN

@@ -169,6 +169,12 @@ def test_in_a_jax_game_the_pool_is_in_the_loop_and_a_resume_is_exact(tmp_path):
     np.testing.assert_equal(saved_pool(whole.folder), pool)
 
 
+def test_a_swap_counts_the_steps_of_all_opponents(tmp_path):
+    settings = {"self_play": {"swap_every": 128}, "num_envs": 8, "eval_episodes": 0}
+    run = matinee.train(PPO(hidden=(), rollout=8), Rounds(), 256, out=tmp_path, **settings)
+    assert saved_pool(run.folder)["swaps"] == 4  # two opponents have made 512 steps
+
+
 def test_self_play_is_recorded_in_full():
     assert RunSettings(self_play={"window": 3}).self_play == vars(SelfPlay(window=3))
     assert RunSettings(self_play={}) == RunSettings(self_play=True) != RunSettings(self_play=False)

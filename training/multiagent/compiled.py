@@ -38,7 +38,8 @@ class CompiledGameLearner(CompiledLearner):
         group_size: int,
     ) -> None:
         self._self_play = SelfPlay.of(settings.self_play)
-        self._group_size, self._has_opponents = group_size, env.has_opponents
+        self._group_size, self._has_opponents = group_size, env.opponents > 0
+        self._opponents_each = env.opponents // env.width  # teams are of one size
         super().__init__(agent, env, settings, placement)
         self.settings = dataclasses.replace(settings, num_envs=settings.num_envs // env.width)
         if self._self_play and self.host_replay:
@@ -87,7 +88,7 @@ class CompiledGameLearner(CompiledLearner):
         pool = pool.gaining(gains).paying(gains)
         pool = pool._replace(
             since_save=pool.since_save + self.block_steps,
-            since_swap=pool.since_swap + self.block_steps,
+            since_swap=pool.since_swap + self.block_steps * self._opponents_each,
         )
         pool = pool.saved(model, pool.since_save >= settings.save_every)
         is_due = pool.since_swap >= settings.swap_every

@@ -67,7 +67,7 @@ class GameLanes(CompiledLanes):
         (self._name,) = rules.behaviors
         self._rules, self._memory_size, self._agents = rules, memory_size, len(rules.seats)
         self.spec, self.info_shapes, self.width = rules.seats[0].spec, info, len(sides[0])
-        self.has_opponents = self.width < self._agents
+        self.opponents = self._agents - self.width
         self._sides = np.array(sides)
         self._others = np.array([np.setdiff1d(range(self._agents), x) for x in sides], int)
         self._order = np.hstack([self._sides, self._others]).argsort(1)
@@ -140,7 +140,7 @@ class GameLanes(CompiledLanes):
     def _deal(self, keys: jax.Array, slot: jax.Array) -> Table:
         keys, count = _split(keys, 2), len(keys)
         side = jax.vmap(lambda key: jax.random.randint(key, (), 0, len(self._sides)))(keys[1])
-        memory = jnp.zeros((count, self._agents, self._memory_size * self.has_opponents))
+        memory = jnp.zeros((count, self._agents, self._memory_size * bool(self.opponents)))
         slots = jnp.full(count, slot, jnp.int32)
         return Table(jax.vmap(self._rules.start)(keys[0]), side, slots, memory)
 
