@@ -20,6 +20,7 @@ from matinee.agents import PPO
 from matinee.utils import Category, Real
 
 TASK, GAMES, ROLLOUT, EPOCHS, MINIBATCHES = "MPE_simple_spread_v3", 16, 128, 4, 4
+ROUNDS = 3
 Clock = Callable[[], float]
 
 
@@ -133,10 +134,12 @@ if __name__ == "__main__":
     if "builds" in flags.names and not flags.build:
         parser.error("builds needs --build")
     if "ippo" in flags.names:
-        agent = PPO(rollout=ROLLOUT, epochs=EPOCHS, minibatches=MINIBATCHES, hidden=(64, 64))
-        ours = rate(clock, agent, f"jaxmarl:{TASK}", steps, num_envs=GAMES)
-        theirs = plain_ippo_rate(clock, steps)
-        print(f"matinee {ours:,.0f}, plain IPPO {theirs:,.0f}, ratio {ours / theirs:.2f}")
+        # Like the other side, the classic agent does not normalise or steer its rate.
+        agent = PPO.classic(rollout=ROLLOUT, epochs=EPOCHS, minibatches=MINIBATCHES, entropy=0.01)
+        for _ in range(ROUNDS):
+            ours = rate(clock, agent, f"jaxmarl:{TASK}", steps, num_envs=GAMES)
+            theirs = plain_ippo_rate(clock, steps)
+            print(f"matinee {ours:,.0f}, plain IPPO {theirs:,.0f}, ratio {ours / theirs:.2f}")
     for group_critic in (False, True) if "agents" in flags.names else ():
         agent = PPO(rollout=32, group_critic=group_critic)
         few, many = (rate(clock, agent, Crowd(n), steps, num_envs=16) for n in (4, 40))
