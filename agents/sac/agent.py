@@ -23,6 +23,7 @@ from ...utils.specs import EnvSpec, Tree, has_images
 from ...utils.statistics import observation_metrics
 from ...utils.trees import take
 from ..agent import State
+from ..built_in.cloning import Cloning
 from ..built_in.hindsight import Hindsight
 from ..descent import Loss, Metrics
 from ..model import Model
@@ -90,11 +91,15 @@ class SAC(SACSettings, OffPolicyAgent):
 
     def for_run(self, spec: EnvSpec, actions: int, time_limit: int | None) -> Self:
         ratio = defaults.updates_per_step(spec, actions)
-        return self.with_defaults(updates_per_step=ratio, gamma=defaults.gamma(time_limit))
+        agent = self.with_defaults(updates_per_step=ratio, gamma=defaults.gamma(time_limit))
+        if any(isinstance(part, Cloning) for part in self.parts):  # a hot policy cannot imitate
+            return agent
+        start = defaults.initial_temperature(agent.updates_per_step * actions)
+        return agent.with_defaults(initial_temperature=start)
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:
         bins = 0 if self._has_own_critic_loss else defaults.BINS
-        agent = self.with_defaults(bins=bins, initial_temperature=0.01)
+        agent = self.with_defaults(bins=bins, initial_temperature=defaults.LEAST_TEMPERATURE)
         agent = agent.with_defaults(batch=64 if has_images(spec) else 128)
         # The later actions of a relabelled target were chosen for another goal.
         relabels = any(isinstance(part, Hindsight) for part in self.parts)

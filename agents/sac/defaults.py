@@ -7,6 +7,7 @@ from ...utils.actions import ActionLayout
 from ...utils.specs import EnvSpec, Image, has_images, leaves
 
 BINS = 101
+LEAST_TEMPERATURE = 0.01
 LARGE: dict[str, Any] = {
     "hidden": (256, 256),
     "critic_hidden": (512, 512, 512),
@@ -35,6 +36,16 @@ def updates_per_step(spec: EnvSpec, actions: int) -> float:
     """More where steps are few and the task is large, and fewer where each is costly."""
     most = _FEWEST_UPDATES if has_images(spec) else critic_width(spec) / _NARROWEST
     return round(max(min(_UPDATES_OF_A_RUN / actions, most, _MOST_UPDATES), _FEWEST_UPDATES), 2)
+
+
+def initial_temperature(updates: float) -> float:
+    """Up to 1, as the run has the updates to cool down from it.
+
+    A policy that is sharp from the start keeps the first gait that its young critics overrate. The
+    temperature's logarithm falls by the learning rate in each update, so cooling takes about a
+    twentieth of the run at most.
+    """
+    return round(LEAST_TEMPERATURE ** max(1 - updates / _UPDATES_OF_A_RUN, 0), 3)
 
 
 def n_step(spec: EnvSpec) -> int:

@@ -29,7 +29,8 @@ class SACSettings(OffPolicySettings):
     average_critics: bool = True
     """Use the mean of the critics in place of the lower one, until an episode has terminated."""
     initial_temperature: Annotated[Open[Positive], SWEEPABLE] = OPEN
-    """The first weight of the entropy; it is learned from there."""
+    """The first weight of the entropy; it is learned from there. By default from 0.01 in a short
+    run to 1 in a long one."""
     continuous_entropy: Annotated[float, SWEEPABLE] = -0.5
     """The entropy target of each continuous dimension."""
     discrete_entropy: Annotated[float, Interval(ge=0, lt=1), SWEEPABLE] = 0.5

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from matinee import MatineeError
-from matinee.agents import SAC
+from matinee.agents import SAC, Cloning
 from matinee.agents.sac.return_scale import ReturnScale
 from matinee.networks import CategoricalHead, Target
 from matinee.utils import Block, Category, EnvSpec, Image, Real
@@ -69,6 +69,7 @@ def test_a_slightly_different_task_gets_slightly_different_sizes(numbers, action
     one, other = sized(numbers, actions, limit), sized(numbers + 1, int(1.05 * actions), limit + 1)
     assert 0 <= other.critic_hidden[0] - one.critic_hidden[0] <= 32
     assert abs(other.updates_per_step - one.updates_per_step) <= 0.25
+    assert 0.5 < other.initial_temperature / one.initial_temperature < 2
     assert 0 <= other.gamma - one.gamma < 0.001 and one.n_step == other.n_step
 
 
@@ -82,6 +83,22 @@ def test_the_sizes_that_the_manual_gives():
     assert SAC().for_run(pixels, 1000, None).updates_per_step == 0.5
     assert sized(29, agent=SAC(hidden=(8,))).critic_hidden is None
     assert sized(29, 50_000, 50, SAC.classic()).gamma == 0.99
+
+
+@pytest.mark.parametrize(
+    ("agent", "actions", "temperature"),
+    [
+        (SAC(), 20_000, 0.025),
+        (SAC(), 50_000, 0.1),
+        (SAC(), 100_000, 1),
+        (SAC(), 10**7, 1),
+        (SAC(updates_per_step=0.05), 10**6, 0.1),
+        (SAC(initial_temperature=0.3), 10**6, 0.3),
+        (SAC(parts=[Cloning(demonstrations="expert.demo")]), 10**6, 0.01),
+    ],
+)
+def test_a_run_with_more_updates_starts_hotter(agent, actions, temperature):
+    assert sized(3, actions, agent=agent).initial_temperature == temperature
 
 
 def test_a_critic_loss_of_ones_own_is_never_passed_over():
