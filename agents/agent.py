@@ -253,7 +253,7 @@ class Agent(PartCalls):
 
         params = [group.params for group in groups]
         gradients, metrics, collections = mean_gradients(of_params, params, weights, axis)
-        state = assembled([*map(Weights.stepped, groups, gradients, optimizers)])
+        state = assembled([*map(Weights.stepped, groups, gradients, optimizers, strict=True)])
         if norms:
             metrics["gradient_norm"] = norms[0] / device_count(axis)
         if collections:

@@ -1,7 +1,7 @@
 """Gradient steps on any weights, and compiled loops of them, on any number of devices."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,7 @@ from ..utils.backend import apply_if, on_accelerator
 from ..utils.specs import Tree
 from .optimizer import summed
 
-Metrics: TypeAlias = dict[str, jax.Array]
-Carry = TypeVar("Carry")
+type Metrics = dict[str, jax.Array]
 
 
 class Loss(NamedTuple):
@@ -28,7 +27,7 @@ class Loss(NamedTuple):
     metrics: Metrics
     collections: dict[str, Tree] | None = None  # from `Model.training_features`
 
-    def plus(self, other: "Loss") -> "Loss":
+    def plus(self, other: Loss) -> Loss:
         return self._replace(value=self.value + other.value, metrics=self.metrics | other.metrics)
 
 
@@ -43,7 +42,7 @@ class Weights(NamedTuple):
     optimizer: optax.OptState = None
     statistics: Tree = None  # whatever is kept but not learned by gradient
 
-    def stepped(self, gradients: Tree, optimizer: optax.GradientTransformation) -> "Weights":
+    def stepped(self, gradients: Tree, optimizer: optax.GradientTransformation) -> Weights:
         changes, state = optimizer.update(gradients, self.optimizer, self.params)
         return self._replace(params=optax.apply_updates(self.params, changes), optimizer=state)
 
@@ -92,7 +91,7 @@ def mean_gradients(
     return gradients, {"loss": value, **metrics}, result.collections
 
 
-def repeat(
+def repeat[Carry](
     step: Callable[[Carry, jax.Array], tuple[Carry, Metrics]],
     carry: Carry,
     count: ArrayLike,

@@ -55,7 +55,7 @@ class ActionDistribution:
         return np.asarray(_log_prob(self._hybrid, actions))[()]
 
     @classmethod
-    def of(cls, readings: tuple) -> "ActionDistribution":
+    def of(cls, readings: tuple) -> ActionDistribution:
         """From what `read_distribution` gave."""
         hybrid, probabilities, entropy, mode = readings
         spec = hybrid.layout.spec.action
@@ -181,7 +181,7 @@ def _leading_axes(spec: Tree, value: Any, name: str) -> Shape:
         key = next(key for key in keys if leaves(spec[key]))
         try:
             spec, value = spec[key], value[key]
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             return ()
     shape = numbers(value, None, name).shape
     return shape[: max(len(shape) - len(spec.shape), 0)]

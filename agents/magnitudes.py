@@ -25,7 +25,7 @@ class Magnitude(NamedTuple):
     exponent: jax.Array  # int32: the unit is two to this power
 
     @classmethod
-    def init(cls, leaf: Image | Entities) -> "Magnitude":
+    def init(cls, leaf: Image | Entities) -> Magnitude:
         row = jax.ShapeDtypeStruct((1, *leaf.shape), stored_dtype(leaf))
         shape = jax.eval_shape(lambda x: _sizes(leaf, x), row).shape[1:]
         return cls(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
@@ -36,7 +36,7 @@ class Magnitude(NamedTuple):
 
     def after(
         self, leaf: Image | Entities, values: jax.Array, valid: jax.Array, axis: Axis
-    ) -> "Magnitude":
+    ) -> Magnitude:
         values, valid = merge_axes((jax.lax.stop_gradient(values), valid), valid.ndim)
         sizes = jnp.where(valid[:, None], _sizes(leaf, values), 0).max(0)
         largest = jnp.maximum(self.largest, greatest(sizes, axis))

@@ -91,7 +91,7 @@ class Model:
         """The weights with these names, such as "encoder", "actor" or "critic_body"."""
         return select_weights(self.network, self.params, names)
 
-    def with_selection_of(self, other: "Model", chosen: Selection) -> Self:
+    def with_selection_of(self, other: Model, chosen: Selection) -> Self:
         """The model with the other's `chosen` weights, and the statistics that go with them."""
 
         def merged(ours: dict[str, Tree], theirs: dict[str, Tree], names: tuple) -> dict:
@@ -109,7 +109,7 @@ class Model:
             magnitudes=merged(self.magnitudes, other.magnitudes, chosen.leaves),
         )
 
-    def keeping_frozen(self, before: "Model") -> Self:
+    def keeping_frozen(self, before: Model) -> Self:
         """The model with whatever is `frozen` as it was `before`. No gradient reaches that."""
         return self.with_selection_of(before, self.frozen) if self.frozen.groups else self
 

@@ -22,10 +22,10 @@ class RewardScale(NamedTuple):
     unit: jax.Array
 
     @classmethod
-    def init(cls) -> "RewardScale":
+    def init(cls) -> RewardScale:
         return cls(*map(jnp.float32, (0, 0, 0, 1)))
 
-    def after(self, block: Block, axis: Axis) -> "RewardScale":
+    def after(self, block: Block, axis: Axis) -> RewardScale:
         sizes = jax.lax.stop_gradient(jnp.where(block.valid, jnp.abs(block.reward), 0))
         largest = jnp.maximum(self.largest, greatest(sizes.max(), axis))
         seen = self.seen + total((sizes > 0).sum(), axis)

@@ -93,7 +93,7 @@ def against_script(name: str, script: Callable, policy: Policy) -> np.ndarray:
     return rewards
 
 
-def by_scorer(run: Any, task: "Task", flags: argparse.Namespace) -> float:
+def by_scorer(run: Any, task: Task, flags: argparse.Namespace) -> float:
     """The lowest of the behaviours' scores, from their exported files."""
     scores = []
     for own in getattr(run, "runs", {"": run}).values():

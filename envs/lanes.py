@@ -141,7 +141,7 @@ class CompiledLanes(ABC):
         return self.physics.num_envs if self.physics else None
 
     @abstractmethod
-    def reset(self, keys: "jax.Array") -> tuple[Tree, Tree, "jax.Array"]:
+    def reset(self, keys: jax.Array) -> tuple[Tree, Tree, jax.Array]:
         """Start one lane for each of the random `keys` [L].
 
         Returns:
@@ -151,7 +151,7 @@ class CompiledLanes(ABC):
 
     @abstractmethod
     def step(
-        self, keys: "jax.Array", state: Tree, action: Tree, batch_axis: str | None = None
+        self, keys: jax.Array, state: Tree, action: Tree, batch_axis: str | None = None
     ) -> tuple[Tree, Step]:
         """Take one action in every lane, and reset those whose episodes end.
 
@@ -166,9 +166,7 @@ class CompiledLanes(ABC):
             The next state, and the `Step`.
         """
 
-    def step_within_episode(
-        self, keys: "jax.Array", state: Tree, action: Tree
-    ) -> tuple[Tree, Step]:
+    def step_within_episode(self, keys: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Step]:
         """As `step`, for a caller who has no use for a lane once its episode has ended."""
         return self.step(keys, state, action)
 
@@ -176,7 +174,7 @@ class CompiledLanes(ABC):
         """A state from `reset`, with the first episodes' time limits spread evenly."""
         return state
 
-    def elapsed(self, state: Tree) -> "jax.Array | int":
+    def elapsed(self, state: Tree) -> jax.Array | int:
         """How many actions [L] of its time limit each episode has used, if it can be staggered."""
         return 0
 

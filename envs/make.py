@@ -18,18 +18,18 @@ if TYPE_CHECKING:
 
 
 @overload
-def make_env(env: "UnityEnv", num_envs: int | None = None, **options: Any) -> "UnityEnv": ...
+def make_env(env: UnityEnv, num_envs: int | None = None, **options: Any) -> UnityEnv: ...
 
 
 @overload
 def make_env(
-    env: "Env | type[Env] | VectorEnv | HostLanes", num_envs: int | None = None, **options: Any
+    env: Env | type[Env] | VectorEnv | HostLanes, num_envs: int | None = None, **options: Any
 ) -> HostLanes: ...
 
 
 @overload
 def make_env(
-    env: "JaxEnv | CompiledLanes", num_envs: int | None = None, **options: Any
+    env: JaxEnv | CompiledLanes, num_envs: int | None = None, **options: Any
 ) -> CompiledLanes: ...
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any
 
 from annotated_types import Interval, MinLen
 
@@ -28,7 +28,7 @@ class Sampler(Settings, ABC):
     replaces both in a Unity game, and the name in host lanes, so that lanes still differ."""
 
     @abstractmethod
-    def draw(self, generator: "Generator") -> float:
+    def draw(self, generator: Generator) -> float:
         """One value."""
 
 
@@ -43,7 +43,7 @@ class Uniform(Sampler):
         super().__post_init__()
         _check_interval(self.low, self.high)
 
-    def draw(self, generator: "Generator") -> float:
+    def draw(self, generator: Generator) -> float:
         return generator.uniform(self.low, self.high)
 
 
@@ -54,7 +54,7 @@ class Gaussian(Sampler):
     mean: float
     std: NonNegative
 
-    def draw(self, generator: "Generator") -> float:
+    def draw(self, generator: Generator) -> float:
         return generator.normal(self.mean, self.std)
 
 
@@ -72,13 +72,13 @@ class MultiRange(Sampler):
         for low, high in self.intervals:
             _check_interval(low, high)
 
-    def draw(self, generator: "Generator") -> float:
+    def draw(self, generator: Generator) -> float:
         widths = [high - low for low, high in self.intervals]
         shares = [x / sum(widths) for x in widths] if any(widths) else None  # or all are points
         return generator.uniform(*self.intervals[generator.choice(len(widths), p=shares)])
 
 
-Parameter: TypeAlias = float | Uniform | Gaussian | MultiRange
+Parameter = float | Uniform | Gaussian | MultiRange
 SAMPLERS = Uniform, Gaussian, MultiRange
 
 

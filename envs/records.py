@@ -31,7 +31,7 @@ class AgentRows(NamedTuple):
     team: np.ndarray  # int32 [N]
     group: np.ndarray  # int64 [N]; 0 for none, otherwise unique as `agent` is
 
-    def take(self, rows: np.ndarray) -> "AgentRows":
+    def take(self, rows: np.ndarray) -> AgentRows:
         """Those that an array of flags or of indices picks."""
         observation = tree.map_structure(lambda x: x[rows], self.observation)
         return AgentRows(self.agent[rows], observation, *(x[rows] for x in self[2:]))

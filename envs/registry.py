@@ -1,8 +1,8 @@
 """The table of simulators. It is plain data, so reading it imports none of them."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-Kind: TypeAlias = Literal["compiled", "host", "agents"]
+type Kind = Literal["compiled", "host", "agents"]
 
 
 class Simulator(NamedTuple):

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, Self, TypeAlias, TypeGuard
+from typing import Any, Self, TypeGuard
 
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
@@ -19,9 +19,9 @@ from .registry import Kind, split_name
 from .settings import AgentEnvSettings, EnvSettings
 
 # A name, a function that makes an environment, or an instance, which needs no base class.
-EnvLike: TypeAlias = str | Callable[..., Any] | object
-Opened: TypeAlias = HostLanes | CompiledLanes | GameEnv
-InfoShapes: TypeAlias = Mapping[str, Sequence[int]]
+type EnvLike = str | Callable[..., Any] | object
+type Opened = HostLanes | CompiledLanes | GameEnv
+type InfoShapes = Mapping[str, Sequence[int]]
 
 # Gymnasium's names import these modules by themselves, so naming one runs nothing more.
 _OWN_MODULES = ("", "ale_py")

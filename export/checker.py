@@ -23,7 +23,7 @@ _BATCH = 3
 
 
 def unity_faults(
-    model: "Place | ModelProto",
+    model: Place | ModelProto,
     spec: EnvSpec,
     *,
     engine: Engine | None = None,

@@ -5,13 +5,13 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 
 (BATCH,) = jax.export.symbolic_shape("batch")
-Dims: TypeAlias = tuple[Any, ...]  # whole numbers, or multiples of BATCH
+type Dims = tuple[Any, ...]  # whole numbers, or multiples of BATCH
 FLOAT = np.dtype("float32")
 
 # The NumPy twin of each elementwise operator, which works it out where its inputs are constants.
@@ -43,7 +43,7 @@ class Node:
     """An operator's one result. "Input", "Constant" and "BatchOfZeros" start the graph."""
 
     op: str
-    inputs: tuple["Node", ...]
+    inputs: tuple[Node, ...]
     shape: Dims
     attributes: dict[str, Any] = field(default_factory=dict)
     dtype: np.dtype = FLOAT

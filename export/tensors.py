@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from .fusion import fused
 from .nodes import Dims, Node, is_batch, mixes_rows, resized
 
 # For each axis of a node, the array's axis that it holds, or None for a spare one of size 1.
-Layout: TypeAlias = Sequence[int | None]
+type Layout = Sequence[int | None]
 MOST_AXES = 4  # beyond which Barracuda is unreliable
 
 
@@ -64,7 +64,7 @@ class Tensor:
         layout = range(len(self.shape)) if layout is None else layout
         return nodes.expand(self.arranged(layout), self.sizes(layout))
 
-    def relabelled(self, shape: Sequence[Any], moves: Any) -> "Tensor":
+    def relabelled(self, shape: Sequence[Any], moves: Any) -> Tensor:
         """The view of `shape` in which axis i has become `moves[i]`."""
         layout = [None if axis is None else moves[axis] for axis in self.layout]
         return Tensor(self.node, tuple(shape), layout)

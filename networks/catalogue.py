@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import flax.linen as nn
 from annotated_types import Interval
@@ -14,7 +14,7 @@ from .entities import EntityEncoder
 from .mlp import MLP
 
 # A module, a built-in's name or description, a dict from paths to those, or None for the default.
-Encoder: TypeAlias = nn.Module | str | Mapping[str, Any] | None
+type Encoder = nn.Module | str | Mapping[str, Any] | None
 
 BUILT_IN: dict[str, type[nn.Module]] = {
     "impala": images.ImpalaEncoder,

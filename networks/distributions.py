@@ -103,7 +103,7 @@ class Hybrid:
         mask: jax.Array,
         layout: ActionLayout,
         squash: bool = False,
-    ) -> "Hybrid":
+    ) -> Hybrid:
         """The distribution with only the options that the bool `mask` [..., mask_size] allows."""
         chex.assert_shape(mask, (*logits.shape[:-1], layout.spec.mask_size))
         if layout.spec.mask_size:
@@ -131,7 +131,7 @@ class Hybrid:
     def allowed(self) -> jax.Array:
         return self.logits > _FORBIDDEN
 
-    def unsquashed(self) -> "Hybrid":
+    def unsquashed(self) -> Hybrid:
         """The distribution before tanh."""
         return dataclasses.replace(self, squash=False)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import chex
 import flax.linen as nn
@@ -14,7 +14,7 @@ from jax.nn.initializers import Initializer
 from ..utils.backend.layers import dense
 from ..utils.errors import unknown
 
-Activation: TypeAlias = str | Callable[[jax.Array], jax.Array]
+type Activation = str | Callable[[jax.Array], jax.Array]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,

@@ -3,15 +3,13 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ..storage.record import FINGERPRINTS, HISTORY, code_in
 from .runs import EVALUATION, TRAINING, Record
 from .text import as_text
-
-T = TypeVar("T")
 
 # Code that is known by such a name alone may have been any task.
 _NAMELESS = re.compile(r"functools:partial|<lambda>|<locals>|^gymnasium\.(wrappers|vector)")
@@ -38,7 +36,7 @@ class Group:
         return scores[np.isfinite(scores)]
 
 
-Environments: TypeAlias = dict[str, list[Group]]
+type Environments = dict[str, list[Group]]
 
 
 def group_runs(runs: Sequence[Record], families: Mapping[Record, str]) -> Environments:
@@ -125,7 +123,7 @@ def _without_repeats(runs: list[Record]) -> dict[Any, list[Record]]:
     return parts
 
 
-def split(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
+def split[T](items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
     parts: dict[Any, list[T]] = {}
     for item in items:
         parts.setdefault(key(item), []).append(item)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from ..utils.errors import MatineeError, unknown
 from ..utils.paths import Place
@@ -12,7 +11,7 @@ from .groups import Environments, Group, differing, group_runs, split
 from .runs import Record
 from .text import as_text
 
-Labels: TypeAlias = Mapping[Place, str] | Mapping[str, str]
+type Labels = Mapping[Place, str] | Mapping[str, str]
 
 
 def compare(runs: Sequence[Record], labels: Labels | None = None) -> Environments:

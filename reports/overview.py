@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .aggregates import interquartile_mean, probability_of_improvement
 from .groups import Environments, Group, split
 from .runs import matching
 
-Ranges: TypeAlias = Mapping[str, Sequence[float]]
+type Ranges = Mapping[str, Sequence[float]]
 
 
 class Method(NamedTuple):
@@ -72,7 +72,7 @@ def aggregate(
     baseline = baseline or next(iter(complete))
     methods = []
     for label, groups in complete.items():
-        scores = [*map(_normalized, raw[label], spans.values())]
+        scores = [*map(_normalized, raw[label], spans.values(), strict=True)]
         improvement = (
             None if label == baseline else probability_of_improvement(raw[label], raw[baseline])
         )

@@ -52,6 +52,6 @@ def _holds_rows(path: Path) -> bool:
                 size, _ = _FRAME.unpack(file.read(_FRAME.size))
                 record = file.read(min(size, _MOST_BYTES) + 4)[:-4]
         tags = {value.tag for value in Event.FromString(record).summary.value}
-    except (OSError, struct.error, DecodeError):
+    except OSError, struct.error, DecodeError:
         return False
     return len(tags) > 1 and bool(tags & {"steps_per_second", "Is Training"})

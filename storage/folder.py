@@ -113,7 +113,7 @@ def starts(folder: Path) -> list[dict[str, Any]]:
     try:
         found = json.loads((folder / VERSIONS).read_bytes())
         return found if all("matinee" in {**start} for start in found[:]) else []
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except OSError, ValueError, LookupError, TypeError, RecursionError:
         return []
 
 

@@ -5,14 +5,14 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..utils.errors import MatineeError
 from . import events, files
 from .folder import METRICS, UNDONE
 
-Row: TypeAlias = dict[str, Any]
-Tags: TypeAlias = Callable[[Row], Mapping[str, float]]
+type Row = dict[str, Any]
+type Tags = Callable[[Row], Mapping[str, float]]
 
 
 def read_rows(folder: Path, until: int | None = None) -> list[Row]:
@@ -27,7 +27,7 @@ def read_rows(folder: Path, until: int | None = None) -> list[Row]:
             if row["step"] > (math.inf if until is None else until):
                 break
             rows.append(row)
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             if line.strip(b"\0 \t\r") and number < len(lines):
                 raise MatineeError(
                     f"Line {number} of {folder / METRICS} is not a row of metrics. "

@@ -32,7 +32,7 @@ class Damaged(MatineeError):
 def reading(checkpoint: Path) -> Iterator[None]:
     try:
         yield
-    except (MatineeError, MemoryError):
+    except MatineeError, MemoryError:
         raise
     except PermissionError as error:
         raise MatineeError(f"Cannot read {error.filename}: {error.strerror}.") from error
@@ -113,7 +113,7 @@ def _is_all_ours(path: Path) -> bool:
     try:
         meta = json.loads((path / META / "metadata").read_bytes())
         found, listed = _contents(path), _checksums(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     if listed:
         return set(found) <= {*listed, CHECKSUMS}

@@ -4,7 +4,7 @@ import collections
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..envs.parameters import Parameter, as_parameter
 from ..utils.errors import MatineeError, unknown
@@ -55,7 +55,7 @@ class Lesson(Settings):
         return self.until_return is not None or self.until_progress is not None
 
 
-Parameters: TypeAlias = Mapping[str, Parameter | tuple[Lesson, ...]]
+Parameters = Mapping[str, Parameter | tuple[Lesson, ...]]
 
 
 def read_parameters(given: Mapping[str, Any]) -> Parameters:

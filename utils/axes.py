@@ -1,13 +1,11 @@
 """Reductions that take an optional device axis, so that one update serves any number of devices."""
 
-from typing import TypeAlias
-
 import jax
 import jax.numpy as jnp
 
 from .specs import Tree
 
-Axis: TypeAlias = str | None
+type Axis = str | None
 
 
 def total(values: Tree, axis: Axis) -> Tree:

@@ -23,7 +23,7 @@ class Groups(NamedTuple):
     """What a group critic sees of a block. Each step of a group is held once for all its rows."""
 
     now: Members
-    action: "Action"  # [N, M, ...], of the members in `now`
+    action: Action  # [N, M, ...], of the members in `now`
     after: Members  # those that play on; they are what an agent that has left bootstraps from
     place: Any  # int32 [T, L]: each row's agent in `now`, as n * M + m
     successor: Any  # int32 [T, L]: its group's next step in `after`
@@ -44,7 +44,7 @@ class Block(NamedTuple):
     observation: Tree
     mask: Any  # bool [T, L, spec.mask_size], true where an option is allowed
     memory: Any  # float32 [T, L, size], as it was before the step
-    action: "Action"
+    action: Action
     extras: Tree  # what the agent's `act` returned beside the action
     reward: Any  # float32 [T, L]
     next_observation: Tree  # the true successor, even where the episode ended
@@ -57,6 +57,6 @@ class Block(NamedTuple):
     streams: dict[str, Any] = _NOTHING  # float32 [T, L]: the further rewards that parts have added
     groups: Groups | None = None  # for a group critic; `reward` and `discount` are then the group's
 
-    def with_stream(self, name: str, reward: Any) -> "Block":
+    def with_stream(self, name: str, reward: Any) -> Block:
         """These rows with the rewards [T, L] of one more stream."""
         return self._replace(streams={**self.streams, name: reward})

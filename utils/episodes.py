@@ -27,6 +27,6 @@ class Episodes(NamedTuple):
     final_mask: np.ndarray  # [E, mask_size]
 
     @classmethod
-    def joined(cls, parts: Sequence["Episodes"]) -> "Episodes":
+    def joined(cls, parts: Sequence[Episodes]) -> Episodes:
         """All the episodes of `parts`, in order."""
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)

@@ -9,6 +9,8 @@ from types import ModuleType
 from .names import meant, our_name
 
 _LONGEST_VALUE, _LONGEST_LIST = 120, 1200  # in characters
+# These libraries ask for packages that they can do without, and that do not install.
+_INSTALLED_ALONE = ("craftax", "dm-control", "jaxmarl")
 
 
 class MatineeError(Exception):
@@ -49,7 +51,8 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        then = f" && pip install --no-deps {extra}" if extra in _INSTALLED_ALONE else ""
         raise MatineeError(
             f"This needs {error.name}, which is not installed. "
-            f'In a checkout of matinee, run: pip install ".[{extra}]"'
+            f'In a checkout of matinee, run: pip install ".[{extra}]"{then}'
         ) from error

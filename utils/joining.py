@@ -68,7 +68,7 @@ class Joining:
 
     def map(self, function: Callable[..., jax.Array], *trees: Tree) -> Tree:
         """`jax.tree.map`, for a function that treats each element of a leaf alike and alone."""
-        return self.split([*map(function, *map(self.join, trees))])
+        return self.split([*map(function, *map(self.join, trees), strict=True)])
 
 
 def _views(wide: np.ndarray, widths: list[int]) -> list[np.ndarray]:

@@ -3,11 +3,10 @@
 import os
 import re
 from pathlib import Path
-from typing import TypeAlias
 
 from .errors import MatineeError
 
-Place: TypeAlias = str | os.PathLike[str]
+type Place = str | os.PathLike[str]
 
 # `Path` has made one slash of the two. A single letter would be a Windows drive.
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/")

@@ -5,7 +5,7 @@ import functools
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from annotated_types import Ge, Gt, Interval, MaxLen
 
@@ -32,7 +32,7 @@ Fraction = Annotated[float, Interval(ge=0, le=1)]
 # reads it comes later, so its type for that code has no None.
 Value = TypeVar("Value")
 if TYPE_CHECKING:
-    Open: TypeAlias = Annotated[Value, "open"]
+    Open = Annotated[Value, "open"]
 else:
     Open = Value | None
 OPEN: Any = None

@@ -9,15 +9,15 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tree
 
 from .errors import MatineeError, unknown
 
-Tree: TypeAlias = Any
-Shape: TypeAlias = tuple[int, ...]
+type Tree = Any
+type Shape = tuple[int, ...]
 
 MASK = "action_mask"
 # What other libraries call it. These count only where they have the size of a mask.
@@ -137,7 +137,7 @@ class Entities:
             raise MatineeError(f"Entities have the shape (count, features), not {self.shape}.")
 
 
-Leaf: TypeAlias = Real | Category | Image | Entities
+Leaf = Real | Category | Image | Entities
 _LEAF_CLASSES = {kind.__name__: kind for kind in (Real, Category, Image, Entities)}
 
 
@@ -225,7 +225,7 @@ class EnvSpec:
         return {**vars(self), **trees, "arguments": arguments}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
+    def from_json(cls, data: Mapping[str, Any]) -> EnvSpec:
         trees = {name: _from_json(data[name]) for name in ("observation", "action")}
         arguments = tuple(Argument(**argument) for argument in data["arguments"])
         fields: dict[str, Any] = {**data, **trees, "arguments": arguments}

@@ -72,7 +72,7 @@ class RunningStatistics:
             return jnp.maximum(std, _ROUNDING * jnp.abs(mean))
 
         joining = Joining(self.mean)
-        return joining.split([*map(root, *self._joined(joining))])
+        return joining.split([*map(root, *self._joined(joining), strict=True)])
 
     def update(self, batch: Tree, weights: jax.Array | None = None, axis: Axis = None) -> Self:
         """Take in a batch with any number of leading axes. `weights` act as repeat counts."""
@@ -106,7 +106,7 @@ class RunningStatistics:
             return mean + share * shift * unit, variance, exponent
 
         joining = Joining(self.mean)
-        merged = map(merge, joining.join(batch), *self._joined(joining))
+        merged = map(merge, joining.join(batch), *self._joined(joining), strict=True)
         mean, variance, exponents = map(list, zip(*merged, strict=True))
         mean, variance = (joining.split(part, to_keep=True) for part in (mean, variance))
         return type(self)(digits, mean, variance, self.exponents and exponents)

@@ -73,7 +73,7 @@ class Curiosity(Bonus):
         errors: Any = self._network(model).apply(own.params, now, then, action, model.gains)
         return [x.reshape(rows.valid.shape) for x in errors]
 
-    def _network(self, model: Model) -> "_Dynamics":
+    def _network(self, model: Model) -> _Dynamics:
         return _Dynamics(Body(self.encoding(model), self.hidden), model.layout, self.model_width)
 
 

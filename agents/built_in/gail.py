@@ -112,7 +112,7 @@ class GAIL(Imitation, LearnedReward):
         return optax.partition({"network": super().optimizer(), "dual": dual}, roles)
 
     @property
-    def _network(self) -> "_Discriminator":
+    def _network(self) -> _Discriminator:
         return _Discriminator(self.hidden, self.use_vail)
 
     def _expert_rows(self, model: Model, key: jax.Array, count: int) -> Block:

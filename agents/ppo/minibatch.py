@@ -39,7 +39,7 @@ class Minibatch(NamedTuple):
         target: jax.Array,
         weight: jax.Array,
         stream_targets: dict[str, jax.Array],
-    ) -> "Minibatch":
+    ) -> Minibatch:
         """All of a rollout's samples, [T, L, ...]."""
         return cls(
             observation=rows.observation,

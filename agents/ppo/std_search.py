@@ -30,10 +30,10 @@ class StdSearch(NamedTuple):
     )  # int32: the halvings that earned, while the first deviation is tried again
 
     @classmethod
-    def init(cls) -> "StdSearch":
+    def init(cls) -> StdSearch:
         return cls(jnp.int32(_EARLY_PHASES), jnp.int32(0), jnp.int32(0))
 
-    def after(self, block: Block, axis: Axis) -> tuple["StdSearch", jax.Array]:
+    def after(self, block: Block, axis: Axis) -> tuple[StdSearch, jax.Array]:
         """The search after this rollout, and what to add to the logarithm of the deviation."""
         # Rows can wait in a collector for several phases, and tell nothing of a later deviation.
         current = block.valid & (

@@ -24,11 +24,11 @@ class ReturnScale(NamedTuple):
     unit: jax.Array
 
     @classmethod
-    def init(cls, gamma: ArrayLike, lanes: int) -> "ReturnScale":
+    def init(cls, gamma: ArrayLike, lanes: int) -> ReturnScale:
         zero, one = jnp.float32(0), jnp.float32(1)
         return cls(jnp.float32(gamma), jnp.zeros(lanes), RunningStatistics.init(0.0), zero, one)
 
-    def after(self, block: Block, axis: Axis) -> "ReturnScale":
+    def after(self, block: Block, axis: Axis) -> ReturnScale:
         def add(earlier: tuple, later: tuple) -> tuple:
             return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 

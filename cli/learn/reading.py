@@ -6,7 +6,7 @@ import logging
 import re
 import typing
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from ...utils.errors import MatineeError, brief, unknown
 from ...utils.settings import check, hints
@@ -16,12 +16,11 @@ from .sections import HOMES, Lenient
 
 log = logging.getLogger(__name__)
 
-Section = TypeVar("Section")
 # Left blank, these switch off what the defaults have. Any other blank key changes nothing.
 _OPTIONAL = ("memory", "init_path", "self_play", "behavioral_cloning")
 
 
-def read(kind: type[Section], content: Any, path: str = "") -> Section:
+def read[Section](kind: type[Section], content: Any, path: str = "") -> Section:
     values = read_keys(hints(typing.cast(type, kind)), content, path, issubclass(kind, Lenient))
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
         is_needed = field.default is field.default_factory is dataclasses.MISSING

@@ -155,7 +155,7 @@ def _require_run(folder: Path, purpose: str) -> None:
 def _status(folder: Path) -> dict[str, dict]:
     try:
         return json.loads((folder / _STATUS).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return {}
     except (OSError, ValueError) as error:
         raise MatineeError(f"Cannot read {folder / _STATUS}: {error}.") from error

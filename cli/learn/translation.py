@@ -43,7 +43,7 @@ _TAG_PREFIXES = {"game": "", "lesson": "Environment/Lesson Number/"}
 _FINAL_BETA, _FINAL_EPSILON = 1e-5, 0.1
 
 
-def make_agent(behavior: Behavior, spec: EnvSpec, resumed: Path | None = None) -> "agents.Agent":
+def make_agent(behavior: Behavior, spec: EnvSpec, resumed: Path | None = None) -> agents.Agent:
     """`resumed` is the behaviour's folder, if its run is being continued."""
     network, own = behavior.network_settings, behavior.hyperparameters
     extrinsic = behavior.reward_signals.extrinsic or Extrinsic(strength=0.0)
@@ -75,7 +75,7 @@ def make_agent(behavior: Behavior, spec: EnvSpec, resumed: Path | None = None) -
     return dataclasses.replace(agent, **unset)
 
 
-def _ppo(own: POCAHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
+def _ppo(own: POCAHyperparameters, shared: dict[str, Any]) -> agents.Agent:
     def end(schedule: str | None, value: float) -> float | None:
         return value if (schedule or own.learning_rate_schedule) == "linear" else None
 
@@ -103,7 +103,7 @@ def _ppo(own: POCAHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
     )
 
 
-def _sac(own: SACHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
+def _sac(own: SACHyperparameters, shared: dict[str, Any]) -> agents.Agent:
     return agents.SAC(
         **shared,
         share_encoder=False,
@@ -124,7 +124,7 @@ def _sac(own: SACHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
     )
 
 
-def _poca(own: POCAHyperparameters, shared: dict[str, Any]) -> "agents.Agent":
+def _poca(own: POCAHyperparameters, shared: dict[str, Any]) -> agents.Agent:
     return _ppo(own, shared | {"group_critic": True})
 
 

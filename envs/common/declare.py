@@ -168,10 +168,11 @@ def _has_same_spaces(spec: EnvSpec, trained: EnvSpec) -> bool:
         {p: x for p, x in leaves(s.action).items() if isinstance(x, Category)}
         for s in (spec, trained)
     ]
+    observed = [leaves(s.observation).values() for s in (spec, trained)]
     return (
         outline((spec.observation, spec.action)) == outline((trained.observation, trained.action))
         and choices[0] == choices[1]
-        and all(map(is_reading, *(leaves(s.observation).values() for s in (spec, trained))))
+        and all(map(is_reading, *observed, strict=True))
     )
 
 

@@ -22,7 +22,7 @@ def maker(task: str, num_envs: int | None, settings: EnvSettings) -> Callable[..
     return partial(make, task)
 
 
-def make(name: str, **env_args: Any) -> "BraxEnv":
+def make(name: str, **env_args: Any) -> BraxEnv:
     """The registered environment. `env_args` go to its constructor; `backend` defaults to "mjx"."""
     envs = require("brax.envs", "brax")
     if name not in envs._envs:
@@ -40,7 +40,7 @@ def make(name: str, **env_args: Any) -> "BraxEnv":
     return adapt(env)
 
 
-def adapt(env: Any) -> "BraxEnv":
+def adapt(env: Any) -> BraxEnv:
     """From an environment such as `brax.envs.get_environment` returns."""
     try:
         return BraxEnv(env)

@@ -25,7 +25,7 @@ def maker(task: str, num_envs: int | None, settings: EnvSettings) -> Callable[..
     return partial(make, task)
 
 
-def make(name: str, **env_args: Any) -> "CraftaxEnv":
+def make(name: str, **env_args: Any) -> CraftaxEnv:
     """The named game. `env_args` set fields of its `EnvParams` or its `StaticEnvParams`."""
     if name not in _NAMES:
         raise unknown("Craftax environment", name, _NAMES)
@@ -42,7 +42,7 @@ def make(name: str, **env_args: Any) -> "CraftaxEnv":
     return CraftaxEnv(type(env)(static), params)
 
 
-def adapt(env: Any) -> "CraftaxEnv":
+def adapt(env: Any) -> CraftaxEnv:
     """From an environment, or from an `(env, params)` pair."""
     return CraftaxEnv(*env) if isinstance(env, tuple) else CraftaxEnv(env, env.default_params)
 

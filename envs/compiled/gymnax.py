@@ -18,7 +18,7 @@ def maker(task: str, num_envs: int | None, settings: EnvSettings) -> Callable[..
     return partial(make, task)
 
 
-def make(name: str, **env_args: Any) -> "GymnaxEnv":
+def make(name: str, **env_args: Any) -> GymnaxEnv:
     """The registered environment. `env_args` set fields of its params, or go to its constructor."""
     gymnax = require("gymnax", "gymnax")
     if name not in gymnax.registered_envs:
@@ -29,7 +29,7 @@ def make(name: str, **env_args: Any) -> "GymnaxEnv":
     return GymnaxEnv(env, dataclasses.replace(params, **for_params))
 
 
-def adapt(env: Any) -> "GymnaxEnv":
+def adapt(env: Any) -> GymnaxEnv:
     """From an environment, or from the `(env, params)` pair that `gymnax.make` returns."""
     return GymnaxEnv(*env) if isinstance(env, tuple) else GymnaxEnv(env, env.default_params)
 

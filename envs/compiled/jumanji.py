@@ -29,7 +29,7 @@ def maker(task: str, num_envs: int | None, settings: EnvSettings) -> Callable[..
     return partial(make, task)
 
 
-def make(name: str, **env_args: Any) -> "JumanjiEnv":
+def make(name: str, **env_args: Any) -> JumanjiEnv:
     """The registered environment. `env_args` go to its constructor."""
     jumanji = require("jumanji", "jumanji")
     if name not in jumanji.registered_environments():
@@ -37,7 +37,7 @@ def make(name: str, **env_args: Any) -> "JumanjiEnv":
     return JumanjiEnv(jumanji.make(name, **env_args))
 
 
-def adapt(env: Any) -> "JumanjiEnv":
+def adapt(env: Any) -> JumanjiEnv:
     """From an environment such as `jumanji.make` returns, which is left as it is."""
     _refuse_training_wrappers(env)
     return JumanjiEnv(copy.deepcopy(env))

@@ -26,7 +26,7 @@ def maker(task: str, num_envs: int | None, settings: EnvSettings) -> Callable[..
     return partial(make, task)
 
 
-def make(name: str, **env_args: Any) -> "NavixEnv":
+def make(name: str, **env_args: Any) -> NavixEnv:
     """The registered environment. `env_args` go to `navix.make`; `observation_fn` may be a name."""
     navix = require("navix", "navix")
     if name not in navix.registry():
@@ -38,7 +38,7 @@ def make(name: str, **env_args: Any) -> "NavixEnv":
     return NavixEnv(navix.make(name, **env_args))
 
 
-def adapt(env: Any) -> "NavixEnv":
+def adapt(env: Any) -> NavixEnv:
     """From an environment such as `navix.make` returns."""
     return NavixEnv(env)
 

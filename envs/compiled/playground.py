@@ -30,9 +30,7 @@ def maker(task: str, num_envs: int | None, settings: EnvSettings) -> Callable[..
     return partial(make, task, num_envs)
 
 
-def make(
-    name: str, lanes: int | None, /, randomize: bool = True, **env_args: Any
-) -> "PlaygroundEnv":
+def make(name: str, lanes: int | None, /, randomize: bool = True, **env_args: Any) -> PlaygroundEnv:
     """The registered environment. `env_args` override its config, by keys such as "noise.level".
 
     Warp's buffers and cameras are made for `lanes` environments, if that is given.
@@ -75,7 +73,7 @@ def _enlarge_buffers(config: Any, name: str, lanes: int, env_args: dict[str, Any
         config[size] = config[size] and config[size] * math.ceil(lanes / tuned.num_envs)
 
 
-def adapt(env: Any, randomizer: Callable[..., Any] | None = None) -> "PlaygroundEnv":
+def adapt(env: Any, randomizer: Callable[..., Any] | None = None) -> PlaygroundEnv:
     """A Playground environment as a `JaxEnv`, to pass to `train` or `make_env`.
 
     Args:

@@ -22,11 +22,11 @@ class StateLayout(NamedTuple):
     leaves: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
-    def of(cls, state: Tree) -> "StateLayout":
+    def of(cls, state: Tree) -> StateLayout:
         leaves, structure = jax.tree.flatten(state)
         return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
 
-    def widened(self, state: Tree) -> "StateLayout":
+    def widened(self, state: Tree) -> StateLayout:
         """The layout that also holds `state`: a reset's 0 and a step's 0.5 make a float."""
         if (structure := jax.tree.structure(state)) != self.structure:
             raise MatineeError(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...utils.errors import MatineeError, unknown
+from ...utils.errors import MatineeError, require, unknown
 from ...utils.specs import Category, Real, Tree
 from ..adapters import construct
 from ..registry import comes_from
@@ -20,21 +20,15 @@ from .jax_env import JaxGameEnv
 
 
 def make(name: str, num_envs: int, settings: EnvSettings) -> JaxGameEnv:
-    try:
-        with _silence():
-            import jaxmarl
-    except ModuleNotFoundError as error:
-        raise MatineeError(
-            f"This needs {error.name}, which is not installed. JaxMARL asks for an old gymnax that "
-            'it does not need, so run: pip install ".[jaxmarl]" && pip install --no-deps jaxmarl'
-        ) from error
+    with _silence():
+        jaxmarl = require("jaxmarl", "jaxmarl")
     if name not in jaxmarl.registered_envs:
         raise unknown("JaxMARL environment", name, jaxmarl.registered_envs)
     env = construct(functools.partial(jaxmarl.make, name), settings.env_args)
     return JaxGameEnv(wrap(env), num_envs, settings)
 
 
-def wrap(env: Any) -> "JaxMarlGame":
+def wrap(env: Any) -> JaxMarlGame:
     return JaxMarlGame(env)
 
 

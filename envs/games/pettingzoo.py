@@ -20,13 +20,13 @@ from .seats import SeatedGame, check_settings
 from .tables import Tables
 
 
-def make(name: str, num_envs: int, settings: EnvSettings) -> "PettingZooEnv":
+def make(name: str, num_envs: int, settings: EnvSettings) -> PettingZooEnv:
     """`name` is a module such as "mpe2.simple_tag_v4", or an id such as "classic/rps-v2"."""
     require("pettingzoo", "pettingzoo")
     return PettingZooEnv(functools.partial(_make_named, name), num_envs, settings)
 
 
-def adapt(env: Any, settings: EnvSettings, owned: bool) -> "PettingZooEnv":
+def adapt(env: Any, settings: EnvSettings, owned: bool) -> PettingZooEnv:
     return PettingZooEnv(lambda: env, 1, settings, env)
 
 

@@ -25,7 +25,7 @@ def make(name: str, num_envs: int, settings: EnvSettings) -> JaxGameEnv:
     return JaxGameEnv(wrap(pgx.make(name)), num_envs, settings)
 
 
-def wrap(env: Any) -> "PgxGame":
+def wrap(env: Any) -> PgxGame:
     return PgxGame(env)
 
 

@@ -113,7 +113,7 @@ class StepBuffer:
             is_plain = type(value) in _PLAIN_NUMBERS and array.ndim == 1
             array[lane] = value if is_plain else read_entry(info, path, array.shape[1:])
 
-    def copy_from(self, other: "StepBuffer", lanes: Any = ...) -> None:
+    def copy_from(self, other: StepBuffer, lanes: Any = ...) -> None:
         for array, source in zip(self.arrays, other.arrays, strict=True):
             array[lanes] = source[lanes]
 
@@ -202,7 +202,7 @@ def _checked_writer(spec: Tree, target: Tree, batch: tuple[int, ...]) -> Writer:
     def write(value: Any) -> None:
         try:
             write_quickly(value)
-        except (TypeError, ValueError, LookupError, OverflowError, RuntimeError):
+        except TypeError, ValueError, LookupError, OverflowError, RuntimeError:
             # The slow way either names the fault, or makes sense of an unusual form.
             try:
                 given = as_given(spec, value, batch)

@@ -44,7 +44,7 @@ def make(name: str, unlimited: bool = False, **env_args: Any) -> Any:
     return suite.load(*tasks[name], task_kwargs=options, **env_args)
 
 
-def adapt(env: Any) -> "FromDmEnv":
+def adapt(env: Any) -> FromDmEnv:
     return FromDmEnv(env)
 
 

@@ -1,6 +1,5 @@
 """Lanes over EnvPool."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,11 +21,7 @@ _BOOKKEEPING = ("env_id", "players/env_id", "elapsed_step", "terminated", "rewar
 _NO_LIMIT = 2**31 - 1
 
 
-def make(task: str, num_envs: int, settings: EnvSettings) -> "PoolLanes":
-    if sys.version_info < (3, 12):
-        raise MatineeError(
-            'EnvPool needs Python 3.12 or newer. With that: pip install ".[envpool]"'
-        )
+def make(task: str, num_envs: int, settings: EnvSettings) -> PoolLanes:
     envpool = require("envpool", "envpool")
     if task not in envpool.list_all_envs():
         raise unknown("EnvPool task", task, envpool.list_all_envs())
@@ -41,7 +36,7 @@ def make(task: str, num_envs: int, settings: EnvSettings) -> "PoolLanes":
     return PoolLanes(construct(build, {}), settings, owned=True, rebuild=build)
 
 
-def adapt(pool: Any, settings: EnvSettings, owned: bool) -> "PoolLanes":
+def adapt(pool: Any, settings: EnvSettings, owned: bool) -> PoolLanes:
     return PoolLanes(pool, settings, owned)
 
 

@@ -84,7 +84,7 @@ class WorkerPool:
         assert process.stdout
         try:
             succeeded, reply = pickle.load(process.stdout)
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             self.close()
             succeeded, reply = False, f"it died with exit code {process.returncode}."
         if succeeded:
@@ -106,14 +106,14 @@ def pickled(recipe: Any) -> bytes:
         ) from error
 
 
-def _send(process: "subprocess.Popen[bytes]", message: Any) -> None:
+def _send(process: subprocess.Popen[bytes], message: Any) -> None:
     assert process.stdin
     with contextlib.suppress(OSError):  # reading from a dead worker will report it
         process.stdin.write(pickle.dumps(message))
         process.stdin.flush()
 
 
-def _stop(processes: list["subprocess.Popen[bytes]"]) -> None:
+def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
     """Closing its pipes tells a worker to close its environments and leave. The rest is killed."""
     offspring = [child for p in processes if p.poll() is None for child in descendants(p.pid)]
     try:

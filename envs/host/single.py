@@ -99,7 +99,7 @@ class SingleLanes(GuardedLanes):
                     and (truncated is False or type(truncated) in PLAIN_FLAGS)
                     and type(info) is dict
                 )
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 is_plain = False
             if not is_plain:
                 observation, reward, terminated, truncated, info = read_step(result)

@@ -143,7 +143,7 @@ class SubEnvs:
             result = step(action)
             try:
                 observation, reward, terminated, truncated, info = result
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 return check_slowly(result)
             if not (
                 type(reward) in PLAIN_REWARDS
@@ -213,7 +213,7 @@ class _SubEnv:
 class _Pipe:
     """The vector's end of the connection to a worker."""
 
-    def __init__(self, pipe: Any, index: int, subenvs: SubEnvs, failures: "_Failures") -> None:
+    def __init__(self, pipe: Any, index: int, subenvs: SubEnvs, failures: _Failures) -> None:
         self._pipe, self._index, self._subenvs, self._failures = pipe, index, subenvs, failures
         self._command, self._checked_step = "", subenvs.checking(lambda result: result)
 
@@ -225,7 +225,7 @@ class _Pipe:
     def recv(self) -> tuple[Any, bool]:
         try:
             (result, succeeded), subenvs = self._pipe.recv(), self._subenvs
-        except (EOFError, ConnectionResetError):
+        except EOFError, ConnectionResetError:
             self._failures.dead.append(self._index)
             return None, False
         if succeeded and self._command == "step":

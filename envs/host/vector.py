@@ -257,7 +257,7 @@ class VectorLanes(GuardedLanes):
 def _batch(spec: Tree, actions: Tree) -> Any:
     """Gymnasium batches a `OneOf` as a tuple of each lane's (index, value)."""
     if isinstance(spec, tuple):
-        return tuple(map(_batch, spec, actions))
+        return tuple(map(_batch, spec, actions, strict=True))
     if not isinstance(spec, dict):
         return actions
     if CHOICE in spec:

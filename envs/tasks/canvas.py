@@ -1,10 +1,10 @@
 """Just enough drawing for the built-in tasks, in NumPy."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Colour: TypeAlias = tuple[int, int, int]
+type Colour = tuple[int, int, int]
 
 PAPER, SHADE, INK = (246, 242, 232), (224, 217, 201), (45, 50, 66)
 RED, BLUE, GREEN, GOLD = (222, 84, 72), (58, 124, 214), (72, 168, 112), (236, 172, 48)

@@ -42,7 +42,7 @@ def make(
     path: str | os.PathLike[str] | None = None,
     num_envs: int = 1,
     settings: EnvSettings | None = None,
-) -> "UnityEnv":
+) -> UnityEnv:
     """Start `num_envs` copies of the build at `path`, or listen for the editor if there is none.
 
     `settings.env_args` are the fields of `UnitySettings`. This returns without waiting.
@@ -50,7 +50,7 @@ def make(
     return UnityEnv(path, num_envs, settings or EnvSettings())
 
 
-def adapt(games: "UnityEnv", settings: EnvSettings, owned: bool) -> "UnityEnv":
+def adapt(games: UnityEnv, settings: EnvSettings, owned: bool) -> UnityEnv:
     check_info(wanted := info_shapes(settings))
     refuse_new_settings(settings, wanted)
     return games

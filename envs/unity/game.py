@@ -57,9 +57,7 @@ class Game:
             self.server.close()
             raise
 
-    def receive(
-        self, greeting: Callable[["Game"], bytes], should_stop: Callable[[], bool]
-    ) -> Proto:
+    def receive(self, greeting: Callable[[Game], bytes], should_stop: Callable[[], bool]) -> Proto:
         """Wait for the next `output`. A new game first gets the frames of `greeting`."""
         while self.output is None:
             content = self._take(should_stop)

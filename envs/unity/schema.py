@@ -1,11 +1,11 @@
 """The message classes of communicator.proto, built from its compiled descriptors."""
 
 from importlib import resources
-from typing import Any, TypeAlias
+from typing import Any
 
 from ...utils.errors import require
 
-Proto: TypeAlias = Any
+type Proto = Any
 
 SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
 OK, CLOSING = 200, 400

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal
 
 from annotated_types import Interval
 
@@ -12,7 +12,7 @@ from .channels import SideChannel
 
 EDITOR_PORT = 5004
 
-ImageOrder: TypeAlias = Literal["channels_first", "channels_last"]
+ImageOrder = Literal["channels_first", "channels_last"]
 
 
 @dataclass(frozen=True, kw_only=True)

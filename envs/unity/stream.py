@@ -19,7 +19,7 @@ class Stream:
         self._base = (number << 32) + 2**31  # ids are int32, and may be negative
         self._open: set[int] = set()
 
-    def sort(self, records: Sequence[Proto], terminals: "Rows", decisions: "Rows") -> None:
+    def sort(self, records: Sequence[Proto], terminals: Rows, decisions: Rows) -> None:
         """Add the records of one message to the rows of their kind."""
         base, team, open_agents = self._base, self.team, self._open
         for record in records:

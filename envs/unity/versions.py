@@ -33,7 +33,7 @@ class Versions(NamedTuple):
     package: tuple[int, ...]
 
     @classmethod
-    def parse(cls, communicator: str, package: str) -> "Versions":
+    def parse(cls, communicator: str, package: str) -> Versions:
         versions = cls(_numbers(communicator), _numbers(package))
         if versions.communicator[:1] != _numbers(COMMUNICATOR)[:1]:
             raise GameFailed(

@@ -1,7 +1,5 @@
 """Holding an action for several of the simulator's steps, in every kind of lanes."""
 
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -87,7 +85,6 @@ def test_jax_lanes_hold_actions_too():
     check(steps, 3, 5)
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="EnvPool needs Python 3.12")
 def test_a_pool_earns_as_much_as_it_does_step_by_step():
     pytest.importorskip("envpool")
 

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, overload
 
 from ...agents.policy import Policy
 from ...envs.source import EnvLike, source_of
@@ -17,7 +17,7 @@ from .games import RANDOM, GameEvaluator
 from .scoring import Match
 from .video import recording
 
-Opponent: TypeAlias = Policy | Literal["random"]
+type Opponent = Policy | Literal["random"]
 
 
 @overload

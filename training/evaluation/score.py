@@ -22,7 +22,7 @@ class Score(NamedTuple):
     scalars: dict[str, Any]  # of each episode's last step; NaN until then
     sums: dict[str, Any]  # of entries of every step's info
 
-    def after(self, step: Any, xp: Any, time_limit: int | None) -> "Score":
+    def after(self, step: Any, xp: Any, time_limit: int | None) -> Score:
         """`step` has the reward, valid, ended, fault, scalars and info of a `Step`."""
         reported = {
             name: xp.where(self.playing & step.ended, x, self.scalars.get(name, np.nan))

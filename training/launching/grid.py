@@ -66,7 +66,7 @@ def resume_grid(
         raise _other_grid(other[0])
     plan = plan_grid(agent, env, settings, named_by=grid)
     for name in again:
-        if not all(map(_is_same, plan.recorded[name], grid[name])):
+        if not all(map(_is_same, plan.recorded[name], grid[name], strict=True)):
             raise _other_grid(name)
     with contextlib.ExitStack() as stack:
         folder = _folder(agent, env, settings, plan._replace(recorded=grid), stack)

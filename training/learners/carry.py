@@ -36,7 +36,7 @@ class Learned(NamedTuple):
     spoiled: Any  # bool: not finite in the first phase where any was not
     sound_phases: Any  # how many came before that one
 
-    def then(self, later: "Learned") -> "Learned":
+    def then(self, later: Learned) -> Learned:
         was_spoiled = self.spoiled.any()
         return Learned(
             self.sums + later.sums,

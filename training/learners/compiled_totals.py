@@ -25,7 +25,7 @@ class Collected(NamedTuple):
     fault: Any  # int32 [3]: the first fault's kind (0 for none), block, and step within that
 
     @classmethod
-    def of(cls, report: Report, drops: bool, axis: Axis) -> "Collected":
+    def of(cls, report: Report, drops: bool, axis: Axis) -> Collected:
         """With `drops`, a transition that is not finite is counted, and is no fault."""
         values = [report.scalars[name] for name in sorted(report.scalars)]
         counted = [report.finished & jnp.isfinite(x) for x in values]
@@ -39,7 +39,7 @@ class Collected(NamedTuple):
             fault=_first_fault(jnp.where(dropped, 0, report.fault), axis),
         )
 
-    def then(self, later: "Collected") -> "Collected":
+    def then(self, later: Collected) -> Collected:
         fault = jnp.where(self.fault[0] > 0, self.fault, later.fault.at[1].add(self.blocks))
         return jax.tree.map(jnp.add, self, later)._replace(fault=fault)
 

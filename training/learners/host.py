@@ -123,7 +123,7 @@ class HostLearner(BlockLearner):
                     self._acting, failed = earlier.result()
                 else:
                     self._acting, failed = learn(block, latest, phase)
-                if all(map(operator.or_, broken, failed)):
+                if all(map(operator.or_, broken, failed, strict=True)):
                     break
 
     def restore(self, carries: Sequence[Carry], iteration: int) -> None:

@@ -34,7 +34,7 @@ class Summary:
         if is_of_lesson:
             self.returns.append(float(episode_return))
 
-    def absorb(self, later: "Summary") -> None:
+    def absorb(self, later: Summary) -> None:
         if later.fault and not self.fault:
             self.fault = later.fault._replace(after=self.steps + later.fault.after)
         self.steps += later.steps

@@ -37,8 +37,8 @@ class _Moment:
 @dataclass(slots=True, eq=False)
 class _Group:
     key: int
-    members: dict[int, "_Member"] = field(default_factory=dict)
-    leavers: dict[int, "_Leaver"] = field(default_factory=dict)  # their last step is still open
+    members: dict[int, _Member] = field(default_factory=dict)
+    leavers: dict[int, _Leaver] = field(default_factory=dict)  # their last step is still open
     earned: float = 0.0  # the sum of all members' own rewards
     prize: float = 0.0  # the group reward in the latest record
 

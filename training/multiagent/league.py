@@ -26,7 +26,7 @@ class League:
         self.changes, self.team, self.steps = -1, 0, 0  # -1 until the first team is known
         self._game = game
 
-    def join(self, name: str, player: LearningPlayer) -> "SelfPlayer":
+    def join(self, name: str, player: LearningPlayer) -> SelfPlayer:
         self.players[name] = joined = SelfPlayer(player, self, name)
         changes, team, steps = joined.pool.turn.tolist()
         if (changes, steps) > (self.changes, self.steps):
@@ -41,7 +41,7 @@ class League:
             self.changes, self.team = 0, teams[0]
 
     @property
-    def opponent(self) -> "SelfPlayer | None":
+    def opponent(self) -> SelfPlayer | None:
         """The one whose pool the learners are rated against."""
         return next((x for x in self.players.values() if x.teams - {self.team}), None)
 

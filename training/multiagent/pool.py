@@ -44,7 +44,7 @@ class Pool(NamedTuple):
     turn: Any  # int32 [3]: the team changes so far, the team that learns, and its steps since
 
     @classmethod
-    def init(cls, model: Model, settings: SelfPlay) -> "Pool":
+    def init(cls, model: Model, settings: SelfPlay) -> Pool:
         actor, zero = actor_of(model), jnp.uint32(0)
         return cls(
             snapshots=jax.tree.map(lambda x: jnp.repeat(x[None], settings.window, 0), actor),
@@ -64,7 +64,7 @@ class Pool(NamedTuple):
         """Which of `playing` the episodes get that begin now."""
         return self.swaps % 2
 
-    def saved(self, model: Model, is_due: Any = True) -> "Pool":
+    def saved(self, model: Model, is_due: Any = True) -> Pool:
         """With the learner in place of the oldest snapshot."""
         window = len(self.ratings)
         place = jnp.where(is_due, self.saves % window, window)
@@ -79,7 +79,7 @@ class Pool(NamedTuple):
             since_save=jnp.where(is_due, 0, self.since_save),
         )
 
-    def swapped(self, model: Model, seed: Any, latest: float, is_due: Any = True) -> "Pool":
+    def swapped(self, model: Model, seed: Any, latest: float, is_due: Any = True) -> Pool:
         """With a new opponent: the learner's `model` at the chance `latest`, or else a snapshot."""
         coin, die = jax.random.uniform(key_for(seed, _OPPONENTS, self.swaps), (2,))
         place = (die * jnp.minimum(self.saves, len(self.ratings))).astype(jnp.int32)
@@ -93,7 +93,7 @@ class Pool(NamedTuple):
             since_swap=jnp.where(is_due, 0, self.since_swap),
         )
 
-    def gains(self, opponents: "Pool", results: Any) -> Any:
+    def gains(self, opponents: Pool, results: Any) -> Any:
         """What the learner gains [2] from `results` [2, 3] against each of `opponents.playing`.
 
         Many games at once move a rating about as far as they would one after another.
@@ -105,10 +105,10 @@ class Pool(NamedTuple):
         worth = (1 - (1 - _CLOSING) ** games.sum()) / _CLOSING
         return (surprise * worth / games.sum().clip(1)).astype(np.float32)
 
-    def gaining(self, gains: Any) -> "Pool":
+    def gaining(self, gains: Any) -> Pool:
         return self._replace(rating=self.rating + gains.sum())
 
-    def paying(self, gains: Any) -> "Pool":
+    def paying(self, gains: Any) -> Pool:
         """After the two that are playing have lost those points."""
         own = (gains * (self.places == _LATEST)).sum()
         paid = (gains[:, None] * self._drawn).sum(0)

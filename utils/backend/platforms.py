@@ -6,13 +6,10 @@ and launches every turn of a loop separately, so there it is quicker to compute 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
 import jax
 
 from ..trees import select
-
-Value = TypeVar("Value")
 
 _assumed = jax.make_user_context(None)  # a part of `jit`'s cache key
 
@@ -47,7 +44,9 @@ def unroll(turns: int) -> int:
     return 2 if jax.default_backend() == "cpu" else turns
 
 
-def apply_if(condition: jax.Array, function: Callable[[Value], Value], value: Value) -> Value:
+def apply_if[Value](
+    condition: jax.Array, function: Callable[[Value], Value], value: Value
+) -> Value:
     """`function(value)` if the scalar `condition` holds, and otherwise `value`."""
     if on_accelerator():
         return select(condition, function(value), value)

@@ -1,4 +1,4 @@
-"""Uses of the optional packages that the main tests do without, for the lowest versions."""
+"""Uses of the optional packages that the other tests do without."""
 
 import contextlib
 
@@ -12,6 +12,7 @@ from matinee.training.evaluation.video import recording
 
 @pytest.mark.parametrize("suffix", [".gif", ".mp4"])
 def test_a_video_holds_its_frames(suffix, tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
     path, greys = tmp_path / f"episode{suffix}", [0, 100, 200]
     with recording(path) as show:
         for grey in greys:
@@ -19,7 +20,10 @@ def test_a_video_holds_its_frames(suffix, tmp_path):
     assert [frame[..., :3].mean() for frame in imageio.mimread(path)] == pytest.approx(greys, abs=3)
 
 
-@pytest.mark.parametrize(("name", "size"), [("LunarLander-v3", 8), ("HalfCheetah-v5", 17)])
-def test_gymnasiums_simulators_start(name, size):
+@pytest.mark.parametrize(
+    ("package", "name", "size"), [("Box2D", "LunarLander-v3", 8), ("mujoco", "HalfCheetah-v5", 17)]
+)
+def test_gymnasiums_simulators_start(package, name, size):
+    pytest.importorskip(package)
     with contextlib.closing(make_env(name, num_envs=2)) as lanes:
         assert lanes.reset([0, 1])[0].shape == (2, size)
