@@ -1,5 +1,7 @@
 """What a collector sees of any simulator: a batch of environments that reset themselves."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from types import MappingProxyType

@@ -1,5 +1,7 @@
 """Environment parameters: numbers that training sets in a simulator, or ranges to draw from."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """The rules by which Unity loads a version 3 policy, and those that it assumes without looking."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any

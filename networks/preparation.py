@@ -96,8 +96,9 @@ def one_hot_codes(leaf: Category, value: jax.Array, dtype: DTypeLike) -> jax.Arr
     if not len(sizes):
         return value.astype(dtype)
     value = value.reshape(-1, len(sizes), 1)
-    codes = []
-    for run in np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(sizes)) + 1):
+    codes, steps = [], np.diff(sizes)
+    cuts = np.flatnonzero(steps) + 1
+    for run in np.split(np.arange(len(sizes)), cuts):
         options = (starts[run, None] + np.arange(sizes[run[0]])).astype(np.int32)
         codes.append((value[:, run[0] : run[-1] + 1] == options).astype(dtype))
     return batch_concat(codes)

@@ -1,5 +1,7 @@
 """The one format in which experience travels from a collector to an agent."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .specs import Tree

@@ -1,6 +1,5 @@
 """navix's grid worlds, through `_step`: the public `step` computes a reset beside every step."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from ..settings import EnvSettings
 _SYMBOLIC = "symbolic", "symbolic_first_person"
 _CATEGORICAL = "categorical", "categorical_first_person"
 _VIEWS = *_SYMBOLIC, *_CATEGORICAL, "rgb", "rgb_first_person"
-# navix's own spaces allow fewer values than its observations hold.
+# navix's own spaces do not give each channel's count.
 _KINDS, _COLOURS, _STATES = 11, 6, 4
 _WALL, _OUTSIDE = -1, 100  # in a categorical view
 _ZOOM = 4  # a tile has 8 pixels
@@ -58,26 +57,19 @@ class NavixEnv:
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         timestep = self.env.reset(key)
-        return self._stored(timestep), self._observation(timestep)
+        return self._stored(timestep), timestep.observation
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         after = self.env._step(state, action)
         events = after.state.events
-        info = {x.name: getattr(events, x.name).happened for x in dataclasses.fields(events)}
-        observation = self._observation(after)
-        return self._stored(after), observation, after.reward, after.is_termination(), info
+        info = {"_".join(event): events.happened(event) for event in events.events}
+        return self._stored(after), after.observation, after.reward, after.is_termination(), info
 
     def render(self, state: Any) -> np.ndarray:
         world = jax.tree.map(jnp.asarray, state.state)
         cache = self._navix.rendering.cache.RenderingCache.init(world.grid)
         picture = np.asarray(self._navix.observations.rgb(world.replace(cache=cache)))
         return picture.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1)
-
-    def _observation(self, timestep: Any) -> Any:
-        if self._view not in _SYMBOLIC:
-            return timestep.observation
-        # KeyCorridor's locked door has the state -2, which wraps round to 254, in place of 2.
-        return jnp.abs(timestep.observation.astype(jnp.int8)).astype(jnp.uint8)
 
     def _stored(self, timestep: Any) -> Any:
         """Without what no step reads. The picture of the floor is most of a lane's memory."""

@@ -5,7 +5,6 @@ import pytest
 from jax_toys import play
 
 from matinee.envs import make_env
-from matinee.envs.compiled.navix import make
 from matinee.utils import Category, Image, MatineeError
 
 navix = pytest.importorskip("navix")
@@ -28,9 +27,9 @@ def test_an_episode_is_that_of_navix_and_its_goal_outranks_the_limit():
         timestep = advance(timestep, along_the_wall(None, timestep.observation, None))
         np.testing.assert_array_equal(step.next_observation[t, 0], timestep.observation)
         assert (step.reward[t, 0], step.ended[t, 0]) == (timestep.reward, timestep.is_done())
-    assert (step.reward[4, 0], step.discount[4, 0], step.scalars["goal_reached"][4, 0]) == (1, 0, 1)
+    assert (step.reward[4, 0], step.discount[4, 0], step.scalars["goal_reach"][4, 0]) == (1, 0, 1)
     np.testing.assert_array_equal(step.observation[4], first)
-    assert step.valid.all() and not step.scalars["goal_reached"][5, 0]
+    assert step.valid.all() and not step.scalars["goal_reach"][5, 0]
 
     state, *_ = jax.jit(lanes.reset)(jax.random.split(jax.random.key(0), 1))
     picture = jax.jit(lambda key: navix.observations.rgb(env.reset(key).state))(jax.random.key(0))
@@ -41,13 +40,6 @@ def test_the_limit_truncates_and_the_setting_replaces_it():
     lanes = make_env(navix.make("Navix-Empty-5x5-v0", max_steps=2), max_episode_steps=3)
     _, step = play(lanes, along_the_wall, 6, 1)
     assert step.ended[:, 0].tolist() == [False, False, True] * 2 and step.discount.all()
-
-
-def test_a_door_whose_state_wraps_round_is_read_as_locked():
-    env = make("Navix-KeyCorridorS3R1-v0")
-    own, raw = jax.jit(lambda k: (env.reset(k)[1], env.env.reset(k).observation))(jax.random.key(0))
-    np.testing.assert_array_equal(own, np.where(raw == 254, 2, raw))
-    assert (own[..., 2] == 2).any() and (own < np.array([11, 6, 4])).all()
 
 
 def test_views_are_chosen_by_name():

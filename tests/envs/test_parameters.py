@@ -10,15 +10,15 @@ from matinee import MatineeError, make_env
 from matinee.envs import Gaussian, MultiRange, Uniform
 
 
-def wrapped(length=2):
-    return gymnasium.Wrapper(Tunable(length))
+def wrapped(length):
+    """A function that another process can call without importing this module."""
+    return lambda: gymnasium.Wrapper(Tunable(length))
 
 
-def opened(way, makers=(wrapped, wrapped)):
+def opened(way, makers=None):
+    makers = makers or [wrapped(2)] * 2
     if way in ("single", "workers"):
-        return make_env(
-            lambda: gymnasium.Wrapper(Tunable(2)), 2, workers=2 if way == "workers" else None
-        )
+        return make_env(wrapped(2), 2, workers=2 if way == "workers" else None)
     if way == "sync":
         return make_env(VectorWrapper(SyncVectorEnv(makers, autoreset_mode="Disabled")))
     return make_env(lambda: AsyncVectorEnv(makers, autoreset_mode=way))
@@ -45,7 +45,7 @@ def test_every_kind_of_lanes_draws_the_same_for_each_episode(way):
 
 @pytest.mark.parametrize("way", ["sync", AutoresetMode.SAME_STEP, "bare"])
 def test_a_change_waits_for_each_lanes_next_episode(way):
-    makers = (lambda: wrapped(1), lambda: wrapped(3))
+    makers = wrapped(1), wrapped(3)
     lanes = make_env(make_env(SyncVectorEnv(makers))) if way == "bare" else opened(way, makers)
     lanes.reset([0, 1])
     lanes.set_parameters({"level": 5})

@@ -92,7 +92,8 @@ class Actor:
 
     def restart(self, seed: int, start: int = 0) -> None:
         """Forget all agents, and draw the noise of this seed."""
-        self._seed, self._draws, self._noise = np.uint32(seed), start, np.zeros(0)
+        self._seed, self._draws = np.uint32(seed), start
+        self._noise: np.ndarray = np.zeros(0)
         self._memories: dict[int, np.ndarray] = {}
 
     def use_model(self, model: Model) -> None:

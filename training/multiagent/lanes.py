@@ -207,7 +207,8 @@ class GameLanes(CompiledLanes):
                 move_keys, *self._reply(reply_keys, table, mover, opponents)
             )
             latest = latest._replace(reward=so_far.reward + latest.reward)
-            return keys, *select(waiting(table, so_far), (after, latest), (table, so_far))
+            table, so_far = select(waiting(table, so_far), (after, latest), (table, so_far))
+            return keys, table, so_far
 
         if getattr(self._rules.game, "alternates", False):
             _, table, outcome = turn((keys, table, outcome))

@@ -146,7 +146,7 @@ class SelfPlayer(LearningPlayer):
             learning.setdefault(agent, (slot, group))
         if not (games := float(results.sum())):
             return
-        for name, count in zip(RESULTS, results.sum(0), strict=True):
+        for name, count in zip(RESULTS, results.sum(0).tolist(), strict=True):
             summary.add(f"episode/{name}", count, games)
         if opponent:
             gains = self.pool.gains(opponent.pool, results)
