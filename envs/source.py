@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -10,6 +9,7 @@ from typing import Any, Self, TypeGuard
 
 from ..utils.errors import MatineeError
 from ..utils.settings import Count, check
+from ..utils.signatures import signature
 from ..utils.specs import EnvSpec
 from .adapters import recognise
 from .lanes import CompiledLanes, HostLanes
@@ -169,7 +169,7 @@ def _of_name(name: str) -> Source:
 
 def _of_function(function: Callable[..., Any]) -> Source:
     try:
-        takes_mode = "render_mode" in inspect.signature(function).parameters
+        takes_mode = "render_mode" in signature(function).parameters
     except ValueError:  # one that is written in C may have no signature
         takes_mode = False
     inner = getattr(function, "func", function)  # of a partial

@@ -1,6 +1,5 @@
 """The encoder of a whole observation, built from its spec."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from jax.typing import DTypeLike
 
 from ..utils.backend.layers import fast_convolutions
 from ..utils.errors import MatineeError
+from ..utils.signatures import signature
 from ..utils.specs import (
     Category,
     Entities,
@@ -196,7 +196,7 @@ def _subtree(nest: Tree, prefix: str) -> Tree:
 
 
 def _encode(module: nn.Module, inputs: Tree, batch: int, train: bool) -> jax.Array:
-    parameters = inspect.signature(module.__call__).parameters
+    parameters = signature(module.__call__).parameters
     mode = {name: train == value for name, value in _TRAINING.items() if name in parameters}
     with fast_convolutions():
         output = module(inputs, **mode)

@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from ..utils.signatures import signature
+
 _MOST_FACTS, _MOST_DEPTH, _MOST_SHOWN = 100_000, 24, 4
 _MOST_ITEMS, _MOST_NUMBERS = 1000, 2**22  # of a longer list or array, evenly spread ones count
 _PLAIN = type(None), bool, int, float, complex, str, bytes, range, enum.Enum, PurePath, np.generic
@@ -161,7 +163,7 @@ class _Walk:
     def _of_partial(self, call: functools.partial) -> dict[str, Any]:
         arguments: dict[Any, Any] = {**dict(enumerate(call.args)), **call.keywords}
         with contextlib.suppress(TypeError, ValueError):
-            bound = inspect.signature(call.func).bind_partial(*call.args, **call.keywords)
+            bound = signature(call.func).bind_partial(*call.args, **call.keywords)
             arguments = dict(bound.arguments)
         if self._is_own(call.func):
             arguments = {k: x if isinstance(x, dict) else _Flags(x) for k, x in arguments.items()}
@@ -172,7 +174,7 @@ class _Walk:
         for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
                 outer[name] = cell.cell_contents
-        given = inspect.signature(function, follow_wrapped=False).parameters.values()
+        given = signature(function, follow_wrapped=False).parameters.values()
         defaults = {x.name: x.default for x in given if x.default is not x.empty}
         if not self._is_own(function):
             return {"name": function.__name__, **defaults, **outer}

@@ -3,7 +3,6 @@ import gc
 import os
 import shutil
 import tempfile
-from importlib import metadata
 from pathlib import Path
 
 import hypothesis
@@ -12,11 +11,8 @@ import pytest
 # Through the environment, so that the processes that tests start are set up alike.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
-# Most of a test's time is compilation, which these halve. Later JAX has no such choice of emitters.
-_QUICK = "--xla_cpu_parallel_codegen_split_count=1"
-if metadata.version("jaxlib").startswith("0.10."):
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _QUICK)
+# Most of a test's time is compilation, which this shortens.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="matinee-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name

@@ -1,6 +1,5 @@
 """Brax environments, bare: its own wrappers lose the last observation and replay one start."""
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...utils.errors import MatineeError, require, unknown
+from ...utils.signatures import signature
 from ...utils.specs import Real
 from ..lanes import Physics
 from ..settings import EnvSettings
@@ -28,7 +28,7 @@ def make(name: str, **env_args: Any) -> BraxEnv:
     if name not in envs._envs:
         raise unknown("Brax environment", name, envs._envs)
     # Brax's other backends are no longer maintained, and fail on MuJoCo 4.
-    if "backend" in inspect.signature(envs._envs[name]).parameters:
+    if "backend" in signature(envs._envs[name]).parameters:
         env_args.setdefault("backend", "mjx")
     try:
         env = envs.get_environment(name, **env_args)

@@ -1,6 +1,5 @@
 """Atari games with the usual preprocessing."""
 
-import inspect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TransformObservation
 
 from ...utils.errors import MatineeError, require
+from ...utils.signatures import signature
 from ..settings import EnvSettings
 from .vector import VectorLanes
 
@@ -62,7 +62,7 @@ class AtariVectorLanes(VectorLanes):
                 "An AtariVectorEnv clips rewards by default, and does not tell whether it does. "
                 "Make it with gymnasium.make_vec(..., reward_clipping=False)."
             )
-        parameters = inspect.signature(type(base)).parameters
+        parameters = signature(type(base)).parameters
         self._options = {name: x.default for name, x in parameters.items()} | base.spec.kwargs
         refuse_false_scores(self._options, ("reward_clipping", "episodic_life", "life_loss_info"))
         if base.batch_size != base.num_envs:
