@@ -57,13 +57,14 @@ class NavixEnv:
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         timestep = self.env.reset(key)
-        return self._stored(timestep), timestep.observation
+        return self._stored(timestep, _events(timestep)), timestep.observation
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         after = self.env._step(state, action)
-        events = after.state.events
-        info = {"_".join(event): events.happened(event) for event in events.events}
-        return self._stored(after), after.observation, after.reward, after.is_termination(), info
+        # navix forgets an event after its step, and only an episode's last `info` is logged.
+        info = {name: x | state.info["events"][name] for name, x in _events(after).items()}
+        stored = self._stored(after, info)
+        return stored, after.observation, after.reward, after.is_termination(), info
 
     def render(self, state: Any) -> np.ndarray:
         world = jax.tree.map(jnp.asarray, state.state)
@@ -71,11 +72,17 @@ class NavixEnv:
         picture = np.asarray(self._navix.observations.rgb(world.replace(cache=cache)))
         return picture.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1)
 
-    def _stored(self, timestep: Any) -> Any:
+    def _stored(self, timestep: Any, events: dict[str, jax.Array]) -> Any:
         """Without what no step reads. The picture of the floor is most of a lane's memory."""
         is_drawn = self._view not in (*_SYMBOLIC, *_CATEGORICAL)
         world = timestep.state if is_drawn else timestep.state.replace(cache=None)
-        return timestep.replace(state=world, observation=None)
+        info = timestep.info | {"events": events}
+        return timestep.replace(state=world, observation=None, info=info)
+
+
+def _events(timestep: Any) -> dict[str, jax.Array]:
+    events = timestep.state.events
+    return {"_".join(event): events.happened(event) for event in events.events}
 
 
 def _leaf(view: str | None, array: jax.ShapeDtypeStruct) -> Leaf:

@@ -5,6 +5,7 @@ import pytest
 from jax_toys import play
 
 from matinee.envs import make_env
+from matinee.envs.compiled.navix import make
 from matinee.utils import Category, Image, MatineeError
 
 navix = pytest.importorskip("navix")
@@ -40,6 +41,15 @@ def test_the_limit_truncates_and_the_setting_replaces_it():
     lanes = make_env(navix.make("Navix-Empty-5x5-v0", max_steps=2), max_episode_steps=3)
     _, step = play(lanes, along_the_wall, 6, 1)
     assert step.ended[:, 0].tolist() == [False, False, True] * 2 and step.discount.all()
+
+
+def test_an_event_is_remembered_until_its_episode_ends():
+    env = make("Navix-Empty-5x5-v0")
+    state, advance, hits = env.reset(jax.random.key(0))[0], jax.jit(env.step), []
+    for action in FORWARD, FORWARD, FORWARD, RIGHT, RIGHT:
+        state, *_, info = advance(jax.random.key(0), state, action)
+        hits.append(bool(info["grid_hit"]))
+    assert hits == [False, False, True, True, True]
 
 
 def test_views_are_chosen_by_name():
