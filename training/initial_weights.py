@@ -10,6 +10,8 @@ import numpy as np
 
 from ..agents.agent import Agent
 from ..agents.model import Model
+from ..agents.sac.agent import SAC
+from ..agents.sac.defaults import LEAST_TEMPERATURE
 from ..agents.selection import Selection
 from ..storage.checkpoints import as_tree, read_arrays, read_meta, read_part
 from ..storage.migrations import agent_as_run
@@ -51,6 +53,8 @@ def with_network_of(source: Path, agent: Agent, only: Collection[str] = ()) -> A
         return agent
     names = [*_INHERITED, *(["critic_hidden"] if agent.hidden is None else [])]
     taken = [name for name in names if name in theirs and hasattr(agent, name)]
+    if isinstance(agent, SAC):  # a hot start would undo what the weights have learned
+        agent = agent.with_defaults(initial_temperature=LEAST_TEMPERATURE)
     return agent.with_defaults(**{x: theirs[x] for x in taken if not code_in(theirs[x])})
 
 

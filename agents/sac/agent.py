@@ -94,7 +94,7 @@ class SAC(SACSettings, OffPolicyAgent):
         agent = self.with_defaults(updates_per_step=ratio, gamma=defaults.gamma(time_limit))
         if any(isinstance(part, Cloning) for part in self.parts):  # a hot policy cannot imitate
             return agent
-        start = defaults.initial_temperature(agent.updates_per_step * actions)
+        start = defaults.initial_temperature(agent.updates_per_step * actions, self.learning_rate)
         return agent.with_defaults(initial_temperature=start)
 
     def resolve(self, spec: EnvSpec, num_envs: int) -> Self:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...utils.actions import ActionLayout
 from ...utils.specs import EnvSpec, Image, has_images, leaves
+from ..off_policy.defaults import SHORT_RUN
 
 BINS = 101
 LEAST_TEMPERATURE = 0.01
@@ -38,13 +39,15 @@ def updates_per_step(spec: EnvSpec, actions: int) -> float:
     return round(max(min(_UPDATES_OF_A_RUN / actions, most, _MOST_UPDATES), _FEWEST_UPDATES), 2)
 
 
-def initial_temperature(updates: float) -> float:
+def initial_temperature(updates: float, learning_rate: object) -> float:
     """Up to 1, as the run has the updates to cool down from it.
 
     A policy that is sharp from the start keeps the first gait that its young critics overrate. The
     temperature's logarithm falls by the learning rate in each update, so cooling takes about a
     twentieth of the run at most.
     """
+    if isinstance(learning_rate, float):
+        updates *= min(learning_rate / SHORT_RUN["learning_rate"], 1)
     return round(LEAST_TEMPERATURE ** max(1 - updates / _UPDATES_OF_A_RUN, 0), 3)
 
 

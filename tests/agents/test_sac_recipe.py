@@ -93,6 +93,7 @@ def test_the_sizes_that_the_manual_gives():
         (SAC(), 100_000, 1),
         (SAC(), 10**7, 1),
         (SAC(updates_per_step=0.05), 10**6, 0.1),
+        (SAC(learning_rate=5e-4), 100_000, 0.1),
         (SAC(initial_temperature=0.3), 10**6, 0.3),
         (SAC(parts=[Cloning(demonstrations="expert.demo")]), 10**6, 0.01),
     ],
