@@ -1,7 +1,6 @@
 """Steps per second on matched work: matinee and its peers in turn, with medians and ratios."""
 
 import argparse
-import importlib.metadata
 import json
 import math
 import os
@@ -87,8 +86,7 @@ def install_peers(folder: Path, with_cuda: bool) -> str:
         install = [python, "-m", "pip", "install"]
         subprocess.run([*install, "-r", HERE / "peers.txt"], check=True)
         if with_cuda:
-            same_jax = f"jax[cuda13]=={importlib.metadata.version('jax')}"
-            subprocess.run([*install, same_jax], check=True)
+            subprocess.run([*install, "jax[cuda13]", "-r", HERE / "peers.txt"], check=True)
     return str(python)
 
 

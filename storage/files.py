@@ -91,6 +91,17 @@ def set_aside(path: Path, mark: str) -> Path:
     return move(path, next(target for target in targets if not os.path.lexists(target)))
 
 
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, it does not take what may not be read for missing."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    except OSError as error:
+        raise MatineeError(f"Cannot read {path}: {error.strerror}.") from error
+    return True
+
+
 def entries(folder: Path) -> list[Path]:
     """What `folder` holds, in order; nothing if it is no folder or cannot be read."""
     return sorted(folder.glob("*"))

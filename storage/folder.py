@@ -98,7 +98,7 @@ def learn_folder(folder: Path) -> Path | None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    if not (folder / CONFIG).is_file():
+    if not (files.exists(folder / CONFIG) and (folder / CONFIG).is_file()):
         problem = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
         inside = [str(path.parent) for path in sorted(folder.glob(f"*/{CONFIG}"))[:3]]
         hint = f" Did you mean {' or '.join(inside)}?" if inside else ""

@@ -58,7 +58,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 def is_checkpoint(path: Path) -> bool:
     return any(
-        (path / name).exists() for name in (CHECKSUMS, f"{META}/metadata", "model/_METADATA")
+        files.exists(path / name) for name in (CHECKSUMS, f"{META}/metadata", "model/_METADATA")
     )
 
 
@@ -130,7 +130,7 @@ def _contents(checkpoint: Path) -> list[str]:
 
 def _checksums(checkpoint: Path) -> dict[str, str]:
     path = checkpoint / CHECKSUMS
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return json.loads(path.read_bytes()) if files.exists(path) else {}
 
 
 def _digest(path: Path) -> str:

@@ -100,9 +100,11 @@ def is_plain_text(text: str) -> bool:
 def kinds(hint: Any) -> dict[Any, tuple[Any, ...]]:
     """The types that a hint allows, each with its arguments."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if isinstance(hint, typing.TypeAliasType):
+        return kinds(hint.__value__)
     if origin is Annotated:
         return kinds(parts[0])
-    if origin in (typing.Union, types.UnionType):
+    if origin is typing.Union:
         return {kind: inner for part in parts for kind, inner in kinds(part).items()}
     return {origin or hint: parts or (Any, Any)}
 

@@ -99,6 +99,11 @@ def pickled(recipe: Any) -> bytes:
     """What a worker needs to make its environments."""
     try:
         return cloudpickle.dumps(recipe)
+    except NameError as error:  # cloudpickle resolves annotations
+        raise MatineeError(
+            f"The function that makes the environment cannot be sent to workers: {error}. If only "
+            "a type checker imports that name, use `from __future__ import annotations`."
+        ) from error
     except (pickle.PicklingError, TypeError) as error:
         raise MatineeError(
             f"The function that makes the environment cannot be sent to workers: {error}. "

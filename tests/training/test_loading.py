@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -169,3 +170,23 @@ def test_an_own_class_and_module_are_needed_again(tmp_path):
     # The agent supplies the code; the recorded settings stand.
     assert actions(matinee.load(tmp_path, Mine(encoder=Squeeze()))) == actions(run.policy)
     assert resume(tmp_path, agent=agent, steps=128).steps == 128
+
+
+@pytest.mark.parametrize(("only", "temperature"), [(["actor"], 0.01), (["encoder"], None)])
+def test_sac_does_not_start_a_trained_actor_hot(finished, only, temperature):
+    agent = with_network_of(finished("sac").folder, SAC(), only)
+    assert agent.initial_temperature == temperature
+
+
+def test_a_checkpoint_that_may_not_be_read_is_not_passed_over(finished, monkeypatch):
+    folder, stat = finished().folder, Path.stat
+    latest = folder / "checkpoints" / str(finished().steps)
+
+    def refusing(path, **options):
+        if latest in path.parents:
+            raise PermissionError(13, "Permission denied")
+        return stat(path, **options)
+
+    monkeypatch.setattr(Path, "stat", refusing)
+    with pytest.raises(MatineeError, match=r"Cannot read .*Permission denied"):
+        matinee.load(folder)

@@ -113,3 +113,8 @@ def test_a_setting_of_something_else_is_named():
 
 def test_a_message_stays_short_whatever_the_name_and_the_choices():
     assert len(str(unknown("task", "x" * 10**6, map(str, range(5000))))) < 1500
+
+
+def test_an_alias_reads_text_as_its_type_does():
+    type Steps = int
+    assert check("steps", "10k", Steps) == 10_000

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import flax.linen as nn
 import gymnasium
 import jax
+import pytest
 
-from matinee import make_env
+from matinee import MatineeError, make_env
 from matinee.agents import PPO
 from matinee.envs import source_of
 from matinee.storage.fingerprint import fingerprint
@@ -34,6 +35,14 @@ def test_an_environment_function_opens_and_has_a_fingerprint():
         assert lanes.spec.observation.shape == (4,)
     assert source_of(cart).video_args == {"render_mode": "rgb_array"}
     assert fingerprint(functools.partial(cart, 3)) != fingerprint(functools.partial(cart, 4))
+
+
+def test_workers_say_how_to_send_such_a_function():
+    def local() -> Env:
+        return cart()
+
+    with pytest.raises(MatineeError, match=r"'Env' is not defined.*from __future__"):
+        make_env(local, 2, workers=2)
 
 
 def test_an_encoder_is_called():
