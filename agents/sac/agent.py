@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from ...networks.actor_critic import ActorCritic
 from ...networks.critics import CategoricalHead, Target, ValueHead
 from ...networks.distributions import Hybrid, branch_sums, one_hot
+from ...utils.actions import ActionLayout
 from ...utils.axes import Axis, device_count, total
 from ...utils.block import Block
 from ...utils.specs import EnvSpec, Tree, has_images
@@ -92,7 +93,8 @@ class SAC(SACSettings, OffPolicyAgent):
     def for_run(self, spec: EnvSpec, actions: int, time_limit: int | None) -> Self:
         ratio = defaults.updates_per_step(spec, actions)
         agent = self.with_defaults(updates_per_step=ratio, gamma=defaults.gamma(time_limit))
-        if any(isinstance(part, Cloning) for part in self.parts):  # a hot policy cannot imitate
+        # A hot policy cannot imitate, and has shown a gain only with continuous actions.
+        if any(isinstance(x, Cloning) for x in self.parts) or not ActionLayout(spec).dimensions:
             return agent
         start = defaults.initial_temperature(agent.updates_per_step * actions, self.learning_rate)
         return agent.with_defaults(initial_temperature=start)

@@ -102,6 +102,11 @@ def test_a_run_with_more_updates_starts_hotter(agent, actions, temperature):
     assert sized(3, actions, agent=agent).initial_temperature == temperature
 
 
+def test_discrete_actions_alone_start_cool():
+    spec = EnvSpec(Real(3), Category(2))
+    assert SAC().for_run(spec, 10**6, None).resolve(spec, 4).initial_temperature == 0.01
+
+
 def test_a_critic_loss_of_ones_own_is_never_passed_over():
     class Absolute(SAC):
         def critic_loss(self, q, target):
